@@ -1,0 +1,1 @@
+"""What coordinates: scheduling, placement and supervision."""

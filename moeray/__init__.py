@@ -1,0 +1,1 @@
+"""moeray serves mixture-of-experts language models on a Ray cluster."""

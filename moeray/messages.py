@@ -1,0 +1,142 @@
+"""What travels between routers, the scheduler and the workers.
+
+    router ── Submit, Cancel ──▶ scheduler ── Step ──▶ every rank
+           ◀───── Updates ──────           ◀─ StepResult ── rank 0
+"""
+
+from typing import Literal, Protocol
+
+import msgspec
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How one sequence picks its tokens and when it ends. The router has checked every value."""
+
+    max_tokens: int  # prompt + max_tokens fits the context
+    seed: int = 0  # a signed 64-bit number; a draw depends on (seed, index, position) alone
+    index: int = 0  # which of the request's `n` sequences this is
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    stop_token_ids: list[int] = []  # with the model's end tokens, unless the request ignores them
+    min_tokens: int = 0  # stop tokens cannot be drawn until the output is this long
+    logprobs: int | None = None  # how many alternatives to report beside each output token
+    prompt_logprobs: int | None = None  # the same for prompt tokens; such a sequence takes no prefix hit
+
+
+class Logprobs(msgspec.Struct, array_like=True):
+    """One position under the model's own distribution: before temperature, penalties and filters."""
+
+    logprob: float
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+# Between a router and the scheduler.
+
+
+class Submit(msgspec.Struct, tag=True, kw_only=True):
+    """Starts one sequence."""
+
+    id: int  # unique among its router's sequences
+    prompt: list[int]
+    sampling: Sampling
+    output: list[int] = []  # tokens already delivered, when a sequence is sent again after a failure
+    priority: int = 0  # lower runs first
+    cache_salt: str = ""  # sequences share prefix pages only under the same salt
+
+
+class Cancel(msgspec.Struct, tag=True):
+    id: int
+
+
+class Update(msgspec.Struct, array_like=True):
+    """What one step added to one sequence."""
+
+    id: int
+    tokens: list[int]  # a stop token is included
+    finish_reason: FinishReason | None = None
+    logprobs: list[Logprobs] | None = None  # one for each of `tokens`
+    prompt_logprobs: list[Logprobs] | None = None  # for prompt[1:], with the first token
+    cached_tokens: int = 0  # prompt tokens that the prefix cache supplied, with the first token
+    error: str | None = None
+
+
+# Between the scheduler and the workers.
+
+
+class Capacity(msgspec.Struct, frozen=True, kw_only=True):
+    """What a loaded engine can hold. Every rank reports the same."""
+
+    pages: int  # numbered from 0
+    page_size: int
+    max_model_len: int  # one sequence of this length fits in the pages
+    max_num_seqs: int  # rows, numbered from 0
+    max_num_batched_tokens: int
+    vocab_size: int
+    device: str  # for people, as in "NVIDIA H100 80GB HBM3"
+
+
+class Progress(msgspec.Struct, frozen=True):
+    """How far a worker is with starting. A `total` of 0 means that the stage has no measure."""
+
+    stage: str
+    done: int = 0
+    total: int = 0
+
+
+class Admission(msgspec.Struct, array_like=True):
+    """A sequence takes a row of the workers' tables, and replaces whatever the row held."""
+
+    row: int
+    tokens: list[int]  # every token known: the prompt, then the output so far
+    prompt_length: int
+    computed: int  # leading tokens whose KV is in its pages already; fewer than `len(tokens)`
+    sampling: Sampling
+
+
+class PageGrant(msgspec.Struct, array_like=True):
+    """Sets a row's page table, from entry `start` on."""
+
+    row: int
+    start: int
+    pages: list[int]
+
+
+class Step(msgspec.Struct, array_like=True):
+    """Row `rows[i]` computes its next `counts[i]` tokens, and draws one more if they are the last it knows.
+
+    A drawn token stays on the workers, so the next step may use it before the scheduler has seen it. Steps run in
+    order, and in each layer all KV is written before any is read: a page can be reused as soon as it is freed, and
+    shared as soon as the step that fills it is being built.
+    """
+
+    rows: list[int]  # never empty
+    counts: list[int]
+    admissions: list[Admission] = []
+    grants: list[PageGrant] = []
+
+
+class StepResult(msgspec.Struct, array_like=True):
+    """The answer to one `Step`. Every mapping is keyed by row."""
+
+    tokens: dict[int, int]  # for the rows that drew one
+    logprobs: dict[int, Logprobs] = {}
+    prompt_logprobs: dict[int, list[Logprobs]] = {}  # for the prompt token after each token computed in this step
+    errors: dict[int, str] = {}  # rows that cannot go on, with the cause
+
+
+class StepLink(Protocol):
+    """A worker's end of the channel to its scheduler."""
+
+    def receive(self, wait: bool) -> Step | None:
+        """The next step, or None if there is none yet and `wait` is false."""
+
+    def send(self, result: StepResult) -> None: ...

@@ -1,0 +1,1 @@
+"""What users touch: HTTP, the command line and `LLM`."""

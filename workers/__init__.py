@@ -1,0 +1,1 @@
+"""What runs on a device: models, their caches, the runner and the sampler."""
