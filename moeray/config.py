@@ -10,6 +10,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     model: str  # a Hub id or a folder of safetensors
     revision: str | None = None
+    tokenizer: str | None = None  # a Hub id or a folder, in place of the model's own
     hf_overrides: dict[str, Any] = {}
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"

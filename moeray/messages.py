@@ -11,6 +11,15 @@ import msgspec
 FinishReason = Literal["stop", "length", "error"]
 
 
+class Thinking(msgspec.Struct, frozen=True):
+    """The reasoning that may open an output, between two tokens. A grammar holds only for what follows it."""
+
+    start: int
+    end: int
+    opened: bool  # the prompt has the start token already
+    budget: int | None = None  # the end token is forced after this many tokens of reasoning
+
+
 class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How one sequence picks its tokens and when it ends. The router has checked every value."""
 
@@ -29,6 +38,8 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     min_tokens: int = 0  # stop tokens cannot be drawn until the output is this long
     logprobs: int | None = None  # how many alternatives to report beside each output token
     prompt_logprobs: int | None = None  # the same for prompt tokens; such a sequence takes no prefix hit
+    grammar: str | None = None  # in llguidance's format; a stop token can be drawn only where it is complete
+    thinking: Thinking | None = None  # set only with a grammar or a budget
 
 
 class Logprobs(msgspec.Struct, array_like=True):
