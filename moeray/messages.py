@@ -1,7 +1,7 @@
 """What travels between routers, the scheduler and the workers.
 
     router ── Submit, Cancel ──▶ scheduler ── Step ──▶ every rank
-           ◀───── Updates ──────           ◀─ StepResult ── rank 0
+           ◀────── Report ──────           ◀─ StepResult ── rank 0
 """
 
 from typing import Literal, Protocol
@@ -78,6 +78,28 @@ class Update(msgspec.Struct, array_like=True):
     prompt_logprobs: list[Logprobs] | None = None  # for prompt[1:], with the first token
     cached_tokens: int = 0  # prompt tokens that the prefix cache supplied, with the first token
     error: str | None = None
+
+
+class Stats(msgspec.Struct, array_like=True):
+    """The scheduler's figures: three gauges, then totals since it started."""
+
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0.0  # the share of the pages that running sequences hold
+    preemptions: int = 0
+    prefix_queried_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    steps: int = 0
+    step_seconds: float = 0.0  # time with a step in flight
+
+
+class Report(msgspec.Struct, array_like=True):
+    """One step's news for one router."""
+
+    updates: list[Update]
+    stats: Stats
 
 
 # Between the scheduler and the workers.

@@ -1,0 +1,240 @@
+"""Decides what each step computes. It holds no tensor and does no I/O: orders and results in, steps and reports out."""
+
+import bisect
+import copy
+import itertools
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterable
+
+from moeray.cluster.ledger import PageLedger
+from moeray.cluster.sequence import Run, Sequence
+from moeray.cluster.waiting import WaitingQueue
+from moeray.messages import Admission, Cancel, Capacity, PageGrant, Report, Stats, Step, StepResult, Submit, Update
+
+STEPS_IN_FLIGHT = 2  # the workers start on the second while the first one's result travels
+LOOK_AHEAD = 32  # long prompts that a short one may overtake; it bounds the cost of a step
+
+
+class StepBuilder:
+    """A step being filled from one token budget. It is kept until the result comes."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.step = Step([], [], [], [])
+        self.runs: list[Run] = []
+        self.starts: list[int] = []
+
+    def add(self, run: Run, count: int) -> None:
+        self.step.rows.append(run.row)
+        self.step.counts.append(count)
+        self.runs.append(run)
+        self.starts.append(run.computed)
+        self.budget -= count
+        run.computed += count
+        if run.computed == run.known:
+            run.known += 1
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity, prefix_caching: bool = True) -> None:
+        self.capacity = capacity
+        self.prefix_caching = prefix_caching
+        self.ledger = PageLedger(capacity.pages)
+        self.waiting = WaitingQueue()
+        self.running: list[Run] = []  # by turn
+        self._chunked: Run | None = None  # the one run whose prompt is spread over steps
+        self._free_rows = list(reversed(range(capacity.max_num_seqs)))
+        self._in_flight: deque[StepBuilder] = deque()
+        self._sequences: dict[tuple[bytes, int], Sequence] = {}
+        self._arrivals = itertools.count()
+        self._updates: defaultdict[bytes, list[Update]] = defaultdict(list)
+        self._stats = Stats()
+        self._reported = Stats()
+        self._busy_since = 0.0
+
+    @property
+    def idle(self) -> bool:
+        return not self._sequences and not self._in_flight
+
+    def schedule(self) -> Step | None:
+        """Spends one token budget: running streams first, then prompts. None until there is a new result or order."""
+        if len(self._in_flight) == STEPS_IN_FLIGHT:
+            return None
+        step = StepBuilder(self.capacity.max_num_batched_tokens)
+        for run in self.running:  # preemption only shortens the list from its end
+            if run is not self._chunked and run.known < run.sequence.max_length and self._grow_or_preempt(run, step):
+                self._compute(run, step)
+        if (run := self._chunked) and run.known - run.computed > step.budget:
+            self._admit(step, leave=(step.budget + 1) // 2)  # short prompts may pass a long one, with half the budget
+        if run := self._chunked:
+            self._compute(run, step)
+        self._admit(step, leave=0)
+        if not step.runs:
+            return None
+        if not self._in_flight:
+            self._busy_since = time.perf_counter()
+        self._in_flight.append(step)
+        return step.step
+
+    def apply(self, result: StepResult) -> None:
+        """Takes the result of the oldest step in flight."""
+        step = self._in_flight.popleft()
+        for run, start in zip(step.runs, step.starts, strict=True):
+            sequence, row = run.sequence, run.row
+            if sequence.run is not run:  # it ended or was preempted meanwhile, and its row may be another's
+                continue
+            if row in result.errors:
+                self._fail(run, result.errors[row])
+                continue
+            if row in result.prompt_logprobs:
+                sequence.gather(start, result.prompt_logprobs[row])
+            if row in result.tokens:
+                update = sequence.append(result.tokens[row], result.logprobs.get(row))
+                self._updates[sequence.router].append(update)
+                self._stats.generated_tokens += 1
+                if update.finish_reason:
+                    self._remove(sequence)
+        now = time.perf_counter()
+        self._stats.steps += 1
+        self._stats.step_seconds += now - self._busy_since
+        self._busy_since = now
+
+    def take(self, router: bytes, orders: Iterable[Submit | Cancel]) -> None:
+        for order in orders:
+            if isinstance(order, Cancel):
+                if sequence := self._sequences.get((router, order.id)):
+                    self._remove(sequence)
+            elif problem := self._refusal(order):
+                self._updates[router].append(Update(order.id, [], "error", error=problem))
+            else:
+                turn = (order.priority, self._stats.steps, -order.sampling.max_tokens, next(self._arrivals))
+                sequence = self._sequences[router, order.id] = Sequence(router, order, turn, self.capacity.page_size)
+                self.waiting.push(sequence)
+
+    def drop(self, router: bytes) -> None:
+        """Cancels all of a router's sequences."""
+        self.take(router, [Cancel(id) for owner, id in self._sequences if owner == router])
+
+    def reports(self, routers: Iterable[bytes]) -> dict[bytes, Report]:
+        """The news since the last call, for each of `routers` that has any."""
+        stats = copy.copy(self._stats)
+        stats.running, stats.waiting = len(self.running), len(self.waiting)
+        stats.kv_usage = 1 - self.ledger.free / self.capacity.pages
+        changed, self._reported = stats != self._reported, stats
+        updates, self._updates = self._updates, defaultdict(list)
+        return {router: Report(updates[router], stats) for router in routers if changed or router in updates}
+
+    def check(self) -> None:
+        """Asserts that no page, row or sequence has been lost."""
+        self.ledger.check(run.pages for run in self.running)
+        assert sorted(self._free_rows + [run.row for run in self.running]) == list(range(self.capacity.max_num_seqs))
+        assert len(self.running) + len(self.waiting) == len(self._sequences)
+
+    def _refusal(self, submit: Submit) -> str | None:
+        """Routers check requests; this is only what would stop the engine for everyone."""
+        if not submit.prompt or submit.sampling.max_tokens <= len(submit.output):
+            return "a sequence needs at least one prompt token and one token to generate"
+        if (length := len(submit.prompt) + submit.sampling.max_tokens) > self.capacity.max_model_len:
+            return f"the prompt and max_tokens come to {length} tokens; the context holds {self.capacity.max_model_len}"
+        return None
+
+    def _admit(self, step: StepBuilder, leave: int) -> None:
+        """Admits from the queue in turn, until rows or pages run out or the budget is down to `leave`."""
+        unadmitted: list[Sequence] = []
+        while self.waiting and self._free_rows and step.budget > leave and len(unadmitted) < LOOK_AHEAD:
+            sequence = self.waiting.pop()
+            hits = self.ledger.index.match(sequence.reusable_keys()) if self.prefix_caching else []
+            if self._chunked and len(sequence.tokens) - len(hits) * self.capacity.page_size > step.budget - leave:
+                unadmitted.append(sequence)
+            elif self._has_pages_for(sequence, hits):
+                self._compute(self._start(sequence, hits, step), step)
+            else:
+                unadmitted.append(sequence)
+                break
+        for sequence in unadmitted:
+            self.waiting.push(sequence)
+
+    def _has_pages_for(self, sequence: Sequence, hits: list[int]) -> bool:
+        needed = self._pages_for(len(sequence.tokens)) - len(hits) + self.ledger.free_among(hits)
+        return needed + self._headroom() <= self.ledger.free
+
+    def _headroom(self) -> int:
+        return len(self.running) // 4
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.capacity.page_size)
+
+    def _start(self, sequence: Sequence, hits: list[int], step: StepBuilder) -> Run:
+        """Gives it a row, and pages for all the tokens that it knows, so a prompt never runs out half-way."""
+        known, computed = len(sequence.tokens), len(hits) * self.capacity.page_size
+        self.ledger.share(hits)
+        pages = hits + [self.ledger.allocate() for _ in range(len(hits), self._pages_for(known))]
+        run = sequence.run = Run(sequence, self._free_rows.pop(), pages, known, computed, indexed=len(hits))
+        bisect.insort(self.running, run, key=lambda run: run.sequence.turn)
+        admission = Admission(run.row, sequence.tokens.copy(), sequence.prompt_length, computed, sequence.sampling)
+        step.step.admissions.append(admission)
+        step.step.grants.append(PageGrant(run.row, 0, pages.copy()))
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(computed, sequence.prompt_length)
+            self._stats.prompt_tokens += sequence.prompt_length
+            self._stats.prefix_queried_tokens += sequence.prompt_length if self.prefix_caching else 0
+            self._stats.prefix_hit_tokens += sequence.cached_tokens
+        return run
+
+    def _grow_or_preempt(self, run: Run, step: StepBuilder) -> bool:
+        """Finds room for one more token, at the cost of the runs last in turn. False if that was `run` itself."""
+        if run.known <= len(run.pages) * self.capacity.page_size:
+            return True
+        while not self.ledger.free:
+            victim = self.running[-1]
+            self._stop(victim)
+            self.waiting.push(victim.sequence)
+            self._stats.preemptions += 1
+            if victim is run:
+                return False
+        page = self.ledger.allocate()
+        step.step.grants.append(PageGrant(run.row, len(run.pages), [page]))
+        run.pages.append(page)
+        return True
+
+    def _compute(self, run: Run, step: StepBuilder) -> None:
+        """Gives the run all the tokens that it wants, or what is left of the budget."""
+        wanted = run.known - run.computed
+        if wanted > step.budget:
+            self._chunked, wanted = run, step.budget
+        elif run is self._chunked:
+            self._chunked = None
+        step.add(run, wanted)
+        if run.computed >= (run.indexed + 1) * self.capacity.page_size:
+            self._index(run)
+
+    def _index(self, run: Run) -> None:
+        """Offers its newly full pages for sharing, as far as the scheduler has seen their tokens."""
+        if self.prefix_caching:
+            full = min(run.computed, len(run.sequence.tokens)) // self.capacity.page_size
+            for number in range(run.indexed, full):
+                self.ledger.index.add(run.sequence.key(number), run.pages[number])
+            run.indexed = full
+
+    def _stop(self, run: Run) -> None:
+        self._index(run)
+        self.ledger.release(run.pages)
+        self._free_rows.append(run.row)
+        self.running.remove(run)
+        run.sequence.run = None
+        if run is self._chunked:
+            self._chunked = None
+
+    def _remove(self, sequence: Sequence) -> None:
+        del self._sequences[sequence.router, sequence.id]
+        if sequence.run:
+            self._stop(sequence.run)
+        else:
+            self.waiting.remove(sequence)
+
+    def _fail(self, run: Run, cause: str) -> None:
+        self._updates[run.sequence.router].append(Update(run.sequence.id, [], "error", error=cause))
+        self._remove(run.sequence)
+        for page in run.pages:  # they may hold what made it fail
+            self.ledger.index.discard(page)

@@ -1,0 +1,73 @@
+"""What the scheduler remembers about a sequence."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from moeray.cluster.prefix_index import page_key, root_key
+from moeray.messages import FinishReason, Logprobs, Submit, Update
+
+
+class Sequence:
+    """All that survives a preemption: the tokens, and what is still to be reported."""
+
+    def __init__(self, router: bytes, submit: Submit, turn: tuple[int, ...], page_size: int) -> None:
+        self.router = router
+        self.id = submit.id
+        self.sampling = submit.sampling
+        self.turn = turn  # the lowest is admitted first and preempted last
+        self.tokens = submit.prompt + submit.output
+        self.prompt_length = len(submit.prompt)
+        self.max_length = self.prompt_length + submit.sampling.max_tokens
+        self.run: Run | None = None
+        self.cached_tokens: int | None = None  # settled when it is first admitted
+        # Gathered chunk by chunk, and None unless they are owed.
+        wanted = submit.sampling.prompt_logprobs is not None and not submit.output
+        self.prompt_logprobs: list[Logprobs] | None = [] if wanted else None
+        self._stop_tokens = frozenset(submit.sampling.stop_token_ids)
+        self._page_size = page_size
+        self._keys = [root_key(submit.cache_salt)]
+
+    def key(self, page: int) -> bytes:
+        """The prefix index's key for its page number `page`, which is full. Hashed when first asked for."""
+        while len(self._keys) <= page + 1:
+            start = (len(self._keys) - 1) * self._page_size
+            self._keys.append(page_key(self._keys[-1], self.tokens[start : start + self._page_size]))
+        return self._keys[page + 1]
+
+    def reusable_keys(self) -> Iterator[bytes]:
+        """Keys of the pages that it need not compute: none with a token whose logits it still needs."""
+        skippable = len(self.tokens) - 1 if self.prompt_logprobs is None else len(self.prompt_logprobs)
+        return map(self.key, range(skippable // self._page_size))
+
+    def gather(self, start: int, prompt_logprobs: list[Logprobs]) -> None:
+        """Keeps those of the chunk that began at token `start`. After a preemption, chunks overlap."""
+        if self.prompt_logprobs is not None:
+            self.prompt_logprobs += prompt_logprobs[len(self.prompt_logprobs) - start :]
+
+    def append(self, token: int, logprobs: Logprobs | None) -> Update:
+        self.tokens.append(token)
+        reason: FinishReason | None = None
+        if token in self._stop_tokens:
+            reason = "stop"
+        elif len(self.tokens) == self.max_length:
+            reason = "length"
+        update = Update(self.id, [token], reason, None if logprobs is None else [logprobs])
+        if len(self.tokens) == self.prompt_length + 1:
+            update.cached_tokens = self.cached_tokens or 0
+            update.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
+        return update
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    """One stay of a sequence on the workers, from its admission until it ends or is preempted.
+
+    The counts include steps in flight, so `known` may be ahead of the tokens that the scheduler has seen.
+    """
+
+    sequence: Sequence
+    row: int
+    pages: list[int]
+    known: int
+    computed: int
+    indexed: int  # leading pages that were offered to the prefix index
