@@ -1,8 +1,10 @@
 """Starts an engine for a program of its own, such as `LLM`."""
 
+import contextlib
 from collections.abc import Callable
 
 from moeray.cluster.client import EngineClient
+from moeray.cluster.in_process import start_in_process
 from moeray.config import EngineConfig
 from moeray.messages import Progress
 
@@ -10,7 +12,25 @@ from moeray.messages import Progress
 async def start_engine(
     config: EngineConfig, *, ray_address: str | None = None, on_progress: Callable[[Progress], None] | None = None
 ) -> EngineClient:
-    """Loads the model, or raises `StartupError`. Closing the client frees everything that was started."""
-    from moeray.cluster.in_process import start_in_process
+    """Loads the model, or raises `StartupError`. Closing the client frees everything that was started.
 
-    return await start_in_process(config, on_progress or (lambda progress: None))
+    One rank runs in this process, unless a cluster is named. More run on Ray.
+    """
+    on_progress = on_progress or (lambda progress: None)
+    if config.ranks == 1 and ray_address is None:
+        return await start_in_process(config, on_progress)
+
+    from moeray.cluster.ray_engine import ray_cluster, supervised_engine
+
+    on_progress(Progress("Starting Ray"))
+    started = contextlib.ExitStack()
+    try:
+        embedded = started.enter_context(ray_cluster(ray_address))
+        supervisor = started.enter_context(supervised_engine(config, embedded))
+
+        from moeray.cluster.attachment import attach
+
+        return await attach(supervisor, on_progress, on_close=started.close)
+    except BaseException:
+        started.close()
+        raise

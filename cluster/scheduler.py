@@ -57,6 +57,13 @@ class Scheduler:
     def idle(self) -> bool:
         return not self._sequences and not self._in_flight
 
+    @property
+    def stats(self) -> Stats:
+        stats = copy.copy(self._stats)
+        stats.running, stats.waiting = len(self.running), len(self.waiting)
+        stats.kv_usage = 1 - self.ledger.free / self.capacity.pages
+        return stats
+
     def schedule(self) -> Step | None:
         """Spends one token budget: running streams first, then prompts. None until there is a new result or order."""
         if len(self._in_flight) == STEPS_IN_FLIGHT:
@@ -118,9 +125,7 @@ class Scheduler:
 
     def reports(self, routers: Iterable[bytes]) -> dict[bytes, Report]:
         """The news since the last call, for each of `routers` that has any."""
-        stats = copy.copy(self._stats)
-        stats.running, stats.waiting = len(self.running), len(self.waiting)
-        stats.kv_usage = 1 - self.ledger.free / self.capacity.pages
+        stats = self.stats
         changed, self._reported = stats != self._reported, stats
         updates, self._updates = self._updates, defaultdict(list)
         return {router: Report(updates[router], stats) for router in routers if changed or router in updates}
@@ -211,11 +216,11 @@ class Scheduler:
 
     def _index(self, run: Run) -> None:
         """Offers its newly full pages for sharing, as far as the scheduler has seen their tokens."""
+        full = min(run.computed, len(run.sequence.tokens)) // self.capacity.page_size
         if self.prefix_caching:
-            full = min(run.computed, len(run.sequence.tokens)) // self.capacity.page_size
             for number in range(run.indexed, full):
                 self.ledger.index.add(run.sequence.key(number), run.pages[number])
-            run.indexed = full
+        run.indexed = full
 
     def _stop(self, run: Run) -> None:
         self._index(run)
