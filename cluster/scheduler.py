@@ -13,6 +13,7 @@ from moeray.cluster.waiting import WaitingQueue
 from moeray.messages import Admission, Cancel, Capacity, PageGrant, Report, Stats, Step, StepResult, Submit, Update
 
 STEPS_IN_FLIGHT = 2  # the workers start on the second while the first one's result travels
+WAVE_STEPS = 64  # sequences that arrive within this many steps are a wave: about a second, which holds an HTTP burst
 LOOK_AHEAD = 32  # long prompts that a short one may overtake; it bounds the cost of a step
 
 
@@ -48,6 +49,7 @@ class Scheduler:
         self._in_flight: deque[StepBuilder] = deque()
         self._sequences: dict[tuple[bytes, int], Sequence] = {}
         self._arrivals = itertools.count()
+        self._wave = 0  # the step at which the latest wave began
         self._updates: defaultdict[bytes, list[Update]] = defaultdict(list)
         self._stats = Stats()
         self._reported = Stats()
@@ -115,8 +117,8 @@ class Scheduler:
             elif problem := self._refusal(order):
                 self._updates[router].append(Update(order.id, [], "error", error=problem))
             else:
-                turn = (order.priority, self._stats.steps, -order.sampling.max_tokens, next(self._arrivals))
-                sequence = self._sequences[router, order.id] = Sequence(router, order, turn, self.capacity.page_size)
+                sequence = Sequence(router, order, self._next_turn(order), self.capacity.page_size)
+                self._sequences[router, order.id] = sequence
                 self.waiting.push(sequence)
 
     def drop(self, router: bytes) -> None:
@@ -144,6 +146,12 @@ class Scheduler:
             return f"the prompt and max_tokens come to {length} tokens; the context holds {self.capacity.max_model_len}"
         return None
 
+    def _next_turn(self, submit: Submit) -> tuple[int, ...]:
+        """By priority, then by wave. In a wave the longest go first, or they end last, in near-empty steps."""
+        if not self._sequences or self._stats.steps >= self._wave + WAVE_STEPS:
+            self._wave = self._stats.steps
+        return submit.priority, self._wave, -submit.sampling.max_tokens, next(self._arrivals)
+
     def _admit(self, step: StepBuilder, leave: int) -> None:
         """Admits from the queue in turn, until rows or pages run out or the budget is down to `leave`."""
         unadmitted: list[Sequence] = []
@@ -162,10 +170,10 @@ class Scheduler:
 
     def _has_pages_for(self, sequence: Sequence, hits: list[int]) -> bool:
         needed = self._pages_for(len(sequence.tokens)) - len(hits) + self.ledger.free_among(hits)
-        return needed + self._headroom() <= self.ledger.free
-
-    def _headroom(self) -> int:
-        return len(self.running) // 4
+        # Room for the others to grow. Half a page each cut recomputation from 83k tokens to 15k, in arrival order, in
+        # benchmarks/scheduler.py; a whole page each left steps emptier and cost 2%.
+        headroom = (len(self.running) + 1) // 2
+        return needed + headroom <= self.ledger.free
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.capacity.page_size)

@@ -1,0 +1,271 @@
+import itertools
+import random
+from collections import defaultdict, deque
+
+import msgspec
+import pytest
+
+from moeray.cluster.scheduler import WAVE_STEPS, Scheduler
+from moeray.messages import Cancel, Sampling, Step, Submit
+from tests.cluster.fake_runner import POISON, FakeRunner, capacity, expected_output, expected_prompt_logprobs
+
+ROUTERS = [b"a", b"b"]
+
+
+class Engine:
+    """A scheduler against the fake runner, with the invariants checked at every move."""
+
+    def __init__(self, prefix_caching=True, **limits):
+        self.scheduler = Scheduler(capacity(**limits), prefix_caching)
+        self.runner = FakeRunner(self.scheduler.capacity)
+        self.steps = deque()
+        self.updates = defaultdict(list)
+        self.finished = []
+        self.ids = itertools.count()
+
+    def submit(self, prompt, max_tokens=4, *, router=b"a", output=(), priority=0, cache_salt="", **sampling):
+        id = next(self.ids)
+        sampling = Sampling(max_tokens=max_tokens, **sampling)
+        submit = Submit(
+            id=id, prompt=list(prompt), output=list(output), sampling=sampling, priority=priority, cache_salt=cache_salt
+        )
+        self.scheduler.take(router, [submit])
+        return submit
+
+    def schedule(self):
+        if step := self.scheduler.schedule():
+            self.steps.append(msgspec.msgpack.decode(msgspec.msgpack.encode(step), type=Step))
+        self.scheduler.check()
+        return step
+
+    def apply(self):
+        if self.steps:
+            self.scheduler.apply(self.runner.run(self.steps.popleft()))
+        self.scheduler.check()
+        for report in self.scheduler.reports(ROUTERS).values():
+            for update in report.updates:
+                assert update.id not in self.finished
+                self.updates[update.id].append(update)
+                if update.finish_reason:
+                    self.finished.append(update.id)
+
+    def step(self):
+        while self.schedule():
+            pass
+        self.apply()
+
+    def drain(self):
+        for _ in range(20_000):
+            self.step()
+            if self.scheduler.idle:
+                assert self.scheduler.ledger.free == self.scheduler.capacity.pages
+                return
+        pytest.fail("the scheduler makes no progress")
+
+    def output(self, submit):
+        return [token for update in self.updates[submit.id] for token in update.tokens]
+
+    def is_right(self, submit):
+        return submit.output + self.output(submit) == expected_output(submit.prompt, submit.sampling)
+
+
+def random_request(engine, rng, stems):
+    context = engine.scheduler.capacity.max_model_len
+    prompt = rng.choice(stems)[: rng.randint(0, rng.choice([5, 40]))] + rng.choices(range(3), k=rng.randint(1, 6))
+    prompt = prompt[: context - 1]
+    if rng.random() < 0.05:
+        prompt[rng.randrange(len(prompt))] = POISON
+    sampling = {
+        "max_tokens": rng.randint(1, min(30, context - len(prompt))),
+        "seed": rng.randrange(2),
+        "stop_token_ids": rng.choice([[], [0], [1, 2]]),
+        "logprobs": rng.choice([None, 0]),
+        "prompt_logprobs": rng.choice([None, None, 0]),
+    }
+    output = expected_output(prompt, Sampling(**sampling))
+    return engine.submit(
+        prompt,
+        router=(router := rng.choice(ROUTERS)),
+        output=output[: rng.randrange(len(output))] if rng.random() < 0.1 else [],
+        priority=rng.choice([0, 0, 0, -1, 1]),
+        cache_salt=rng.choice(["", "", "tenant"]),
+        **sampling,
+    ), router
+
+
+@pytest.mark.parametrize("seeds", [range(start, start + 100) for start in range(0, 400, 100)], ids=str)
+def test_random_traffic_gives_right_outputs_and_loses_no_page(seeds):
+    preemptions = hits = 0
+    for seed in seeds:
+        rng = random.Random(seed)
+        engine = Engine(
+            prefix_caching=rng.random() < 0.8,
+            pages=rng.choice([2, 6, 12, 20, 30]),
+            page_size=rng.choice([1, 2, 2, 4, 8]),
+            rows=rng.choice([1, 3, 8, 8]),
+            budget=rng.choice([1, 2, 7, 16, 100]),
+        )
+        stems = [rng.choices(range(3), k=40) for _ in range(2)]
+        requests, cancelled = [], set()
+        for _ in range(200):
+            move = rng.random()
+            if move < 0.15:
+                requests.append(random_request(engine, rng, stems))
+            elif move < 0.19 and requests:
+                submit, router = rng.choice(requests[-6:])
+                engine.scheduler.take(router, [Cancel(submit.id)])
+                cancelled.add(submit.id)
+            elif move < 0.193:
+                engine.scheduler.drop(b"b")
+                cancelled.update(submit.id for submit, router in requests if router == b"b")
+            elif move < 0.65:
+                engine.schedule()
+            else:
+                engine.apply()
+        engine.drain()
+
+        for submit, _ in requests:
+            updates = engine.updates[submit.id]
+            if submit.id not in engine.finished:
+                assert submit.id in cancelled, f"seed {seed}"
+                so_far = submit.output + engine.output(submit)
+                assert so_far == expected_output(submit.prompt, submit.sampling)[: len(so_far)], f"seed {seed}"
+            elif POISON in submit.prompt:
+                assert [(update.finish_reason, update.error) for update in updates] == [("error", "poisoned")]
+            else:
+                assert engine.is_right(submit), f"seed {seed}"
+                stopped = updates[-1].tokens[-1] in submit.sampling.stop_token_ids
+                assert updates[-1].finish_reason == ("stop" if stopped else "length")
+                assert all((update.logprobs is None) == (submit.sampling.logprobs is None) for update in updates)
+                if submit.sampling.prompt_logprobs is not None and not submit.output:
+                    assert updates[0].prompt_logprobs == expected_prompt_logprobs(submit.prompt), f"seed {seed}"
+        preemptions += engine.scheduler.stats.preemptions
+        hits += engine.scheduler.stats.prefix_hit_tokens
+    assert preemptions > 20 and hits > 1000, "the traffic is too gentle to show anything"
+
+
+def test_two_steps_are_in_flight_and_none_goes_past_max_tokens():
+    engine = Engine()
+    engine.submit(range(5), max_tokens=3)
+    assert [engine.schedule().counts, engine.schedule().counts, engine.schedule()] == [[5], [1], None]
+    engine.apply()
+    assert engine.schedule().counts == [1]
+    engine.apply()
+    assert engine.schedule() is None
+
+
+@pytest.mark.parametrize("budget", [16, 1000])
+def test_sequences_of_one_request_compute_its_prompt_once(budget):
+    engine = Engine(budget=budget)
+    siblings = [engine.submit(range(41), max_tokens=1, index=index) for index in range(4)]
+    engine.drain()
+    assert engine.runner.tokens_computed == 41 + 3
+    assert [engine.updates[sibling.id][0].cached_tokens for sibling in siblings] == [0, 40, 40, 40]
+    assert all(map(engine.is_right, siblings))
+
+
+def test_next_turn_reuses_the_pages_of_the_reply():
+    engine = Engine()
+    first = engine.submit(range(3), max_tokens=10)
+    engine.drain()
+    second = engine.submit([*first.prompt, *engine.output(first), 7])
+    engine.drain()
+    assert engine.updates[second.id][0].cached_tokens == 12
+
+
+def cached_tokens(engine, prompt, **options):
+    submit = engine.submit(prompt, max_tokens=1, **options)
+    engine.drain()
+    return engine.updates[submit.id][0].cached_tokens
+
+
+def test_salts_keep_prefixes_apart():
+    engine = Engine()
+    assert [cached_tokens(engine, range(9), cache_salt=salt) for salt in ("x", "y", "", "x")] == [0, 0, 0, 8]
+
+
+def test_least_recently_used_prefix_is_evicted_first():
+    engine = Engine(pages=5)
+    a, b, c = ([token] * 9 for token in (1, 2, 3))
+    assert [cached_tokens(engine, prompt) for prompt in (a, b, a, c, a, b)] == [0, 0, 8, 0, 8, 0]
+
+
+def test_pages_of_a_failed_sequence_are_not_reused():
+    engine = Engine()
+    engine.submit([*range(8), POISON])
+    engine.drain()
+    assert cached_tokens(engine, range(9)) == 0
+
+
+def test_lower_priority_number_runs_first():
+    engine = Engine(rows=1)
+    submits = [engine.submit(range(3), priority=priority) for priority in (1, 0, -1, 0)]
+    engine.drain()
+    assert engine.finished == [submits[index].id for index in (2, 1, 3, 0)]
+
+
+def test_longer_sequence_overtakes_only_its_own_wave():
+    engine = Engine(rows=1)
+    blocker = engine.submit([1], max_tokens=2 * WAVE_STEPS)
+    short, long = engine.submit([2], max_tokens=2), engine.submit([3], max_tokens=9)
+    for _ in range(WAVE_STEPS):
+        engine.step()
+    late = engine.submit([4], max_tokens=20)
+    engine.drain()
+    assert engine.finished == [blocker.id, long.id, short.id, late.id]
+
+
+def test_preemption_spares_the_urgent_sequence_and_changes_no_token():
+    engine = Engine(pages=6)
+    patient = engine.submit([1] * 4, max_tokens=16)
+    engine.step()
+    urgent = engine.submit([2] * 4, max_tokens=16, priority=-1)
+    engine.drain()
+    assert engine.scheduler.stats.preemptions == 1
+    assert engine.finished == [urgent.id, patient.id]
+    assert engine.is_right(patient) and engine.is_right(urgent)
+
+
+def test_prompt_logprobs_survive_a_preemption_between_chunks():
+    engine = Engine(pages=12, budget=3)
+    engine.submit([1] * 2, max_tokens=30, priority=-1)
+    scored = engine.submit(range(40), max_tokens=1, prompt_logprobs=0)
+    while not engine.scheduler.stats.preemptions:
+        engine.step()
+    assert not engine.updates[scored.id]
+    engine.drain()
+    assert engine.updates[scored.id][0].prompt_logprobs == expected_prompt_logprobs(scored.prompt)
+
+
+def test_huge_prompts_neither_stall_a_stream_nor_hold_up_a_short_request():
+    engine = Engine(pages=256, budget=16)
+    stream = engine.submit([1], max_tokens=100)
+    engine.step()
+    huge = [engine.submit([token] * 300) for token in (2, 3)]
+    engine.step()
+    short = engine.submit([4] * 5, max_tokens=2)
+    for _ in range(4):
+        engine.step()
+    assert engine.finished == [short.id]
+    assert len(engine.output(stream)) == 6
+    engine.drain()
+    assert all(map(engine.is_right, huge))
+
+
+def test_flood_of_short_requests_does_not_starve_a_huge_prompt():
+    engine = Engine(pages=100, budget=16, prefix_caching=False)
+    huge = engine.submit([2] * 300, max_tokens=1)
+    for _ in range(300 // 8 + 2):
+        engine.step()
+        for _ in range(8):
+            engine.submit([1] * 2, max_tokens=1)
+    assert huge.id in engine.finished
+
+
+@pytest.mark.parametrize(("prompt", "max_tokens"), [([], 1), ([1], 0), ([1] * 250, 7)])
+def test_sequence_that_could_never_run_fails_alone(prompt, max_tokens):
+    engine = Engine()
+    bad, good = engine.submit(prompt, max_tokens), engine.submit([1])
+    engine.drain()
+    assert engine.updates[bad.id][0].finish_reason == "error"
+    assert engine.is_right(good)
