@@ -5,23 +5,14 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from ray.exceptions import RayActorError
-
 from moeray.cluster.channel import RouterLink
 from moeray.cluster.client import EngineClient
-from moeray.cluster.supervisor import Status
+from moeray.cluster.status import status_of
 from moeray.errors import StartupError
 from moeray.messages import Progress
 
 POLL_SECONDS = 0.05  # while the engine starts, which it delays by at most this
 RETRY_SECONDS = 0.5
-
-
-async def status_of(supervisor: Any) -> Status:
-    try:
-        return await supervisor.status.remote()
-    except RayActorError as error:
-        return Status(failure=f"the supervisor died: {error}")
 
 
 async def attach(

@@ -13,22 +13,13 @@ from ray.exceptions import RayActorError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from moeray.cluster.channel import Endpoint
 from moeray.cluster.placement import rank_bundle, threads_per_rank
 from moeray.cluster.scheduler_actor import SchedulerActor
+from moeray.cluster.status import Status
 from moeray.cluster.worker_actor import CONCURRENCY_GROUPS, WorkerActor
 from moeray.config import EngineConfig
 from moeray.errors import StartupError
 from moeray.messages import Capacity, Progress
-
-
-class Status(msgspec.Struct, frozen=True):
-    """Starting, until it has a capacity and an endpoint for routers, or a failure."""
-
-    progress: Progress = Progress("Starting the workers")
-    capacity: Capacity | None = None
-    endpoint: Endpoint | None = None
-    failure: str | None = None
 
 
 class EngineFailure(Exception):

@@ -1,0 +1,97 @@
+"""The router as a Ray Serve deployment.
+
+Serve places the replica, watches it and restarts it, but clients reach it on a socket of its own: Serve's proxy
+relays too few events a second for one GPU's tokens. docs/serve.md has the figures.
+"""
+
+import asyncio
+import contextlib
+import gc
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+import uvicorn
+from ray import serve
+from ray.serve.schema import ApplicationStatus, LoggingConfig
+
+from moeray.cluster.attachment import attach
+from moeray.config import EngineConfig
+from moeray.errors import StartupError
+from moeray.serving.app import create_app
+from moeray.serving.listening import listen
+from moeray.serving.settings import ServerSettings
+
+KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection, so that they close first
+QUIET = LoggingConfig(log_level="ERROR", enable_access_log=False)
+
+
+class Router:
+    async def __init__(  # type: ignore[misc]  # Serve awaits it
+        self, config: EngineConfig, settings: ServerSettings, supervisor: Any, host: str, port: int
+    ) -> None:
+        self._engine = await attach(supervisor)
+        self._server = uvicorn.Server(
+            uvicorn.Config(
+                create_app(config, settings, self._engine),
+                log_level=logging.WARNING,
+                access_log=False,
+                timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            )
+        )
+        self._serving = asyncio.create_task(self._server.serve([listen(host, port)]))
+        while not self._server.started:
+            await self.check_health()
+            await asyncio.sleep(0.01)
+        gc.freeze()  # a full collection over all that Serve imports would stall every stream
+
+    async def check_health(self) -> None:
+        """Of the router alone: another replica would not mend a failed engine."""
+        if self._serving.done():
+            raise RuntimeError("the HTTP server has stopped") from self._serving.exception()
+
+
+@contextlib.contextmanager
+def deployed_router(
+    name: str, config: EngineConfig, settings: ServerSettings, supervisor: Any, host: str, port: int, embedded: bool
+) -> Iterator[None]:
+    """Starts a router on this node, without waiting for it: it is up when `router_is_up`."""
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    this_node = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    deployment = serve.deployment(
+        Router,
+        ray_actor_options={"num_cpus": 0, "label_selector": this_node},
+        health_check_period_s=1,
+        graceful_shutdown_wait_loop_s=0.1,
+        max_constructor_retry_count=1,
+        logging_config=QUIET,
+    )
+    try:
+        serve.start(proxy_location="Disabled", logging_config=QUIET)  # of no effect where Serve runs already
+        router = deployment.bind(config, settings, supervisor, host, port)
+        serve.run_many(
+            [serve.RunTarget(router, name, route_prefix=None)],
+            wait_for_ingress_deployment_creation=False,
+            wait_for_applications_running=False,
+        )
+        yield
+    finally:
+        if not embedded:  # which ends as a whole
+            remove_router(name)
+
+
+def router_is_up(name: str) -> bool:
+    application = serve.status().applications[name]
+    if application.status == ApplicationStatus.DEPLOY_FAILED:
+        causes = [deployment.message for deployment in application.deployments.values()]
+        raise StartupError(f"the router did not start: {' '.join(causes) or application.message}")
+    return application.status == ApplicationStatus.RUNNING
+
+
+def remove_router(name: str) -> None:
+    """Also ends a Serve that nobody else uses: its next user could not give it a proxy."""
+    if name in serve.status().applications:
+        serve.delete(name)
+        if not (left := serve.status()).applications and not left.proxies:
+            serve.shutdown()
