@@ -14,6 +14,8 @@ from typing import Any
 import ray
 import uvicorn
 from ray import serve
+from ray._common.tls_utils import add_port_to_grpc_server
+from ray.serve._private import replica
 from ray.serve.schema import ApplicationStatus, LoggingConfig
 
 from moeray.cluster.attachment import attach
@@ -31,6 +33,7 @@ class Router:
     async def __init__(  # type: ignore[misc]  # Serve awaits it
         self, config: EngineConfig, settings: ServerSettings, supervisor: Any, host: str, port: int
     ) -> None:
+        confine_replica_port()
         self._engine = await attach(supervisor)
         self._server = uvicorn.Server(
             uvicorn.Config(
@@ -52,6 +55,13 @@ class Router:
             raise RuntimeError("the HTTP server has stopped") from self._serving.exception()
 
 
+def confine_replica_port() -> None:
+    """Serve is about to open a gRPC port on every interface, with no setting. Keep it to the node's address."""
+    host = ray.util.get_node_ip_address()
+    address = f"[{host}]:0" if ":" in host else f"{host}:0"
+    replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, address)  # type: ignore[assignment]
+
+
 @contextlib.contextmanager
 def deployed_router(
     name: str, config: EngineConfig, settings: ServerSettings, supervisor: Any, host: str, port: int, embedded: bool
@@ -68,7 +78,9 @@ def deployed_router(
         logging_config=QUIET,
     )
     try:
-        serve.start(proxy_location="Disabled", logging_config=QUIET)  # of no effect where Serve runs already
+        # Of no effect where Serve runs already. Its controller warns of a deprecated call of its own.
+        unwarned = {"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore::DeprecationWarning"}}}
+        serve.start(proxy_location="Disabled", logging_config=QUIET, controller_options=unwarned)
         router = deployment.bind(config, settings, supervisor, host, port)
         serve.run_many(
             [serve.RunTarget(router, name, route_prefix=None)],
