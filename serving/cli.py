@@ -1,0 +1,35 @@
+"""The `moeray` command. Each subcommand imports what is heavy only when it runs."""
+
+import sys
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from moeray.errors import StartupError
+from moeray.serving.commands.serve import serve
+from moeray.serving.errors import GenerationError, RequestError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (serve,):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"moeray {metadata.version('moeray')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Serve mixture-of-experts language models on Ray."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="moeray")
+    except (StartupError, RequestError, GenerationError) as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,1 @@
+"""The subcommands of `moeray`, one to a file."""

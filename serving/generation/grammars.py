@@ -1,0 +1,108 @@
+"""Writes structured outputs and enforced tool calls as one llguidance grammar, and refuses one that cannot compile."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from moeray.serving import limits
+from moeray.serving.errors import RequestError
+from moeray.serving.generation.request import Chat, Tool
+from moeray.serving.parsing.tool_formats import ToolFormat
+from moeray.serving.sampling_params import StructuredOutputsParams
+from moeray.serving.text.tokenizer import Tokenizer
+
+# Free white space lets a weak model pad for ever; these are the separators that `json.dumps` writes.
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+
+
+class GrammarWriter:
+    def __init__(self, tokenizer: Tokenizer, tool_format: ToolFormat | None) -> None:
+        self._tokenizer = tokenizer
+        self._form = tool_format
+
+    def write(self, shape: StructuredOutputsParams | None, field: str, chat: Chat | None, thinks: bool) -> str:
+        """The grammar of an answer that has `shape` (which the client calls `field`), or is calls to `chat`'s tools."""
+        rules = {}
+        choices = []
+        if shape is not None:
+            rules["answer"] = _shape(shape, field)
+            _check(f"start: {rules['answer']}", field)
+            choices = ["answer"]
+        if chat is not None and chat.offers_tools and self._form is not None:
+            if shape is None:
+                rules["answer"] = self._free_text(self._form)
+            choices = [] if chat.tool_choice == "required" else ["answer"]
+            if tools := [tool for tool in chat.tools if chat.allowed_tools is None or tool.name in chat.allowed_tools]:
+                rules |= self._calls(self._form, tools, chat)
+                may_speak_first = choices and shape is None and self._form.opener_required
+                choices.append("answer? calls" if may_speak_first else "calls")
+        gap = r"/\n{1,2}/? " if thinks else ""
+        lark = "\n".join([f"start: {gap}({' | '.join(choices)})", *(f"{name}: {rule}" for name, rule in rules.items())])
+        return _check(lark, "tools" if "calls" in rules else field)
+
+    def _free_text(self, form: ToolFormat) -> str:
+        """Any text that is not the start of a call. A regex never matches an added token, and so no opener."""
+        return rf"/\s*[^\s\{form.bare}](?s:.*)/" if form.bare else "/(?s:.+)/"
+
+    def _calls(self, form: ToolFormat, tools: list[Tool], chat: Chat) -> dict[str, str]:
+        rules = {}
+        for place, tool in enumerate(tools):
+            head = f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{form.arguments_key}": '
+            schema: dict[str, Any] = {}
+            if tool.strict or chat.tool_choice == "required":
+                schema = tool.parameters or {"additionalProperties": False}
+            arguments = _json({"type": "object"} | schema, lenient=not tool.strict)
+            rules[f"call_{place}"] = f'{_literal(head)} {arguments} "}}"'
+        rules["call"] = " | ".join(rules)
+
+        several = chat.parallel_tool_calls and not (
+            chat.tool_choice == "required" and chat.allowed_tools == [tool.name]
+        )
+        inner = f"call ({_literal(form.between)} call)*" if several and form.between else "call"
+        opener = self._marker(form.openers[0]) if form.opener_required else ""
+        rules["group"] = f"{opener} {_literal(form.before)} {inner} {_literal(form.after)} {self._marker(form.closer)}"
+        rules["calls"] = r'group ("\n" group)*' if several and form.between is None else "group"
+        return rules
+
+    def _marker(self, text: str) -> str:
+        token = self._tokenizer.token_id(text) if text.startswith("<") else None
+        return _literal(text) if token is None else f"<[{token}]>"
+
+
+def _shape(shape: StructuredOutputsParams, field: str) -> str:
+    if shape.regex is not None:
+        from llguidance import regex_to_lark
+
+        return f"/{regex_to_lark(shape.regex, '')}/" if shape.regex else '""'
+    if shape.choice is not None:
+        if not shape.choice:
+            raise RequestError(f"{field} has no choices; give at least one", field)
+        return " | ".join(json.dumps(choice, ensure_ascii=False) for choice in shape.choice)
+    if shape.json is None:
+        return _json({"type": "object"})
+    try:
+        return _json(msgspec.json.decode(shape.json, type=dict) if isinstance(shape.json, str) else shape.json)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise RequestError(f"the schema in {field} is not a JSON object: {error}", field) from error
+
+
+def _json(schema: dict[str, Any], lenient: bool = False) -> str:
+    """`lenient` passes over keywords that a grammar cannot express, such as `uniqueItems`."""
+    return "%json " + json.dumps(schema | {"x-guidance": _JSON_OPTIONS | {"lenient": lenient}}, ensure_ascii=False)
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if text else ""
+
+
+def _check(lark: str, field: str) -> str:
+    from llguidance import LLMatcher, LLParserLimits
+
+    if (size := len(lark.encode())) > limits.GRAMMAR_BYTES:
+        raise RequestError(f"{field} makes a grammar of {size} bytes, and the limit is {limits.GRAMMAR_BYTES}", field)
+    grammar = LLMatcher.grammar_from_lark(lark)
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LLParserLimits(verbose_errors=False))
+    if failed:
+        raise RequestError(f"{field} cannot be enforced: {messages[0].strip()[:500]}", field)
+    return grammar

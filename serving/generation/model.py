@@ -1,0 +1,202 @@
+"""Checks a request against the loaded model, and turns it into what the engine runs. Whatever passes can run."""
+
+import operator
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from moeray.config import EngineConfig
+from moeray.hub import model_folder
+from moeray.messages import Capacity, Sampling, Thinking
+from moeray.serving import limits
+from moeray.serving.errors import RequestError
+from moeray.serving.generation.conversation import ChatRenderer
+from moeray.serving.generation.defaults import ModelDefaults
+from moeray.serving.generation.grammars import GrammarWriter
+from moeray.serving.generation.request import Chat, Prompt, Request
+from moeray.serving.parsing import reasoning
+from moeray.serving.parsing.tool_formats import tool_format
+from moeray.serving.sampling_params import SamplingParams, check_number
+from moeray.serving.settings import ServerSettings
+from moeray.serving.text.template import load_template
+from moeray.serving.text.tokenizer import Tokenizer
+
+_COLDEST = 1e-5  # a lower temperature is greedy in effect, and would overflow the logits
+_SEEDS = random.SystemRandom()  # untouched by a program's own random.seed()
+
+
+@dataclass(frozen=True)
+class PreparedPrompt:
+    request: Request
+    tokens: list[int]
+    sampling: Sampling
+    chat: Chat | None
+    reasoning_opened: bool | None  # None if the reply cannot have reasoning
+
+
+class ServedModel:
+    """The router's view of a model: everything but the weights."""
+
+    def __init__(self, config: EngineConfig, settings: ServerSettings, *, with_tokenizer: bool = True) -> None:
+        folder = model_folder(config.model, config.revision)
+        self.name = settings.served_model_name or config.model
+        self.defaults = ModelDefaults(folder, config.hf_overrides)
+        self.end_tokens = set(self.defaults.end_tokens)
+        self._tokenizer = template = None
+        if with_tokenizer:
+            folder = model_folder(config.tokenizer, None) if config.tokenizer else folder
+            self._tokenizer = Tokenizer(folder)
+            template = load_template(folder, self._tokenizer, settings.chat_template)
+            if (end := self._tokenizer.token_id(self._tokenizer.named_tokens.get("eos_token", ""))) is not None:
+                self.end_tokens.add(end)
+
+        source = template.source if template else ""
+        self._reasons = reasoning.model_reasons(source, settings.reasoning_parser)
+        form = tool_format(source, settings.tool_call_parser)
+        self._renderer = ChatRenderer(template, form) if template else None
+        self.tool_format = self._renderer.tool_format if self._renderer else None
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer is not None
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError("text needs a tokenizer; give prompt_token_ids, or leave out skip_tokenizer_init")
+        return self._tokenizer
+
+    def render(self, chat: Chat) -> str:
+        if self._renderer is None:
+            raise RequestError(
+                "this model has no chat template; send a plain prompt, or give one with --chat-template", "messages"
+            )
+        return self._renderer.render(chat)
+
+    def prepare(self, request: Request, capacity: Capacity) -> list[PreparedPrompt]:
+        params = request.params
+        if not request.prompts:
+            raise RequestError("prompt is an empty list; give at least one", "prompt")
+        if (count := len(request.prompts) * params.n) > limits.SEQUENCES:
+            raise RequestError(f"prompts times n is {count}, and the limit is {limits.SEQUENCES}", "prompt")
+        check_number("priority", request.priority, -(2**31), 2**31 - 1, whole=True)
+        if len(request.cache_salt) > limits.CACHE_SALT_CHARS:
+            raise RequestError(f"cache_salt is longer than {limits.CACHE_SALT_CHARS} characters", "cache_salt")
+        if params.stop_strings and not self.has_tokenizer:
+            raise RequestError("stop strings need a tokenizer; use stop_token_ids", "stop")
+        grammars: dict[bool, str | None] = {}
+        return [self._prepare(request, prompt, capacity, grammars) for prompt in request.prompts]
+
+    def _prepare(
+        self, request: Request, prompt: Prompt, capacity: Capacity, grammars: dict[bool, str | None]
+    ) -> PreparedPrompt:
+        chat = prompt if isinstance(prompt, Chat) else None
+        text = self.render(prompt) if isinstance(prompt, Chat) else prompt
+        tokens = self._tokens(text, request.add_special_tokens and not chat, capacity, "messages" if chat else "prompt")
+
+        opened = None
+        if chat and self._reasons and isinstance(text, str):
+            opened = text.rstrip().endswith(reasoning.START)
+            if not opened and (chat.continue_final_message or text.rstrip().endswith(reasoning.END)):
+                opened = None
+        thinks = opened is not None
+        if chat or thinks not in grammars:  # the plain prompts of a batch share one
+            grammars[thinks] = self._grammar(request, chat, thinks)
+        thinking = self._thinking(request.params, opened, grammars[thinks], capacity)
+        sampling = self._sampling(request.params, len(tokens), capacity, grammars[thinks], thinking)
+        return PreparedPrompt(request, tokens, sampling, chat, opened)
+
+    def _tokens(self, prompt: str | list[int], add_special_tokens: bool, capacity: Capacity, field: str) -> list[int]:
+        limit, whole = capacity.max_model_len, True
+        if isinstance(prompt, str):
+            if not prompt.isascii():
+                _check_text(prompt, field)
+            prompt, whole = self.tokenizer.encode_within(prompt, limit, add_special_tokens)
+        if not prompt:
+            raise RequestError(f"{field} has no tokens; give at least one", field)
+        if len(prompt) >= limit:
+            raise RequestError(
+                f"prompt is too long: {len(prompt)} tokens{'' if whole else ' and more'} > {limit - 1} maximum. "
+                f"This model's maximum context length is {limit} tokens, the reply included; shorten the {field}",
+                field,
+                code="context_length_exceeded",
+            )
+        return check_token_ids(prompt, capacity.vocab_size, field)
+
+    def _grammar(self, request: Request, chat: Chat | None, thinks: bool) -> str | None:
+        params = request.params
+        if params.structured_outputs is None and not (chat and chat.enforces_calls):
+            return None
+        for name in ("ignore_eos", "min_tokens"):
+            if getattr(params, name):
+                raise RequestError(f"{name} cannot be used with a grammar, which decides where the reply ends", name)
+        writer = GrammarWriter(self.tokenizer, self.tool_format)
+        return writer.write(params.structured_outputs, request.format_field, chat, thinks)
+
+    def _thinking(
+        self, params: SamplingParams, opened: bool | None, grammar: str | None, capacity: Capacity
+    ) -> Thinking | None:
+        budget = params.thinking_token_budget
+        if opened is None or (grammar is None and budget is None):
+            return None
+        start, end = self.tokenizer.token_id(reasoning.START), self.tokenizer.token_id(reasoning.END)
+        if start is not None and end is not None:
+            return Thinking(start, end, opened, None if budget is None else min(budget, capacity.max_model_len))
+        if budget is not None or opened:
+            raise RequestError(
+                f"a thinking budget, or thinking before a grammar, needs {reasoning.END} to be one token, "
+                "and here it is not; turn thinking off",
+                "thinking_token_budget",
+            )
+        return None
+
+    def _sampling(
+        self, params: SamplingParams, length: int, capacity: Capacity, grammar: str | None, thinking: Thinking | None
+    ) -> Sampling:
+        vocabulary, room = capacity.vocab_size, capacity.max_model_len - length
+        values = self.defaults.fill(params)
+        wanted = (self.defaults.max_tokens or room) if params.max_tokens is None else params.max_tokens
+        max_tokens = int(min(max(wanted, 1), room))  # a request for none still runs its prompt, for its logprobs
+        stops = set(check_token_ids(params.stop_token_ids or (), vocabulary, "stop_token_ids"))
+        if not params.ignore_eos:
+            stops |= {token for token in self.end_tokens if token < vocabulary}
+        biases = params.logit_bias or {}
+        biased = check_token_ids(biases, vocabulary, "logit_bias")
+        greedy = values["temperature"] < _COLDEST or values["top_p"] == 0
+        return Sampling(
+            max_tokens=max_tokens,
+            min_tokens=int(min(params.min_tokens, max_tokens)),
+            seed=_SEEDS.getrandbits(63) if params.seed is None else int(params.seed),
+            temperature=0.0 if greedy else float(values["temperature"]),
+            top_k=int(values["top_k"]) if not greedy and 0 < values["top_k"] < vocabulary else 0,
+            top_p=1.0 if greedy else float(values["top_p"]),
+            min_p=0.0 if greedy else float(values["min_p"]),
+            presence_penalty=float(params.presence_penalty),
+            frequency_penalty=float(params.frequency_penalty),
+            repetition_penalty=float(values["repetition_penalty"]),
+            logit_bias=dict(zip(biased, map(float, biases.values()), strict=True)),
+            stop_token_ids=sorted(stops),
+            logprobs=None if params.logprobs is None else int(min(params.logprobs, vocabulary)),
+            prompt_logprobs=None if params.prompt_logprobs is None else int(min(params.prompt_logprobs, vocabulary)),
+            grammar=grammar,
+            thinking=thinking,
+        )
+
+
+def check_token_ids(tokens: Iterable[int], vocabulary: int, field: str) -> list[int]:
+    """`tokens` as plain integers, each inside the vocabulary."""
+    try:
+        ids = list(map(operator.index, tokens))
+    except TypeError as error:
+        raise RequestError(f"{field} must hold token ids: {error}", field) from error
+    if ids and (min(ids) < 0 or max(ids) >= vocabulary):
+        stray = next(token for token in ids if not 0 <= token < vocabulary)
+        raise RequestError(f"{field} has the token id {stray!r:.30}, outside 0 to {vocabulary - 1}", field)
+    return ids
+
+
+def _check_text(text: str, field: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"{field} is not valid Unicode at character {error.start}", field) from error

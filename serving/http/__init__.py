@@ -1,0 +1,1 @@
+"""What all routes share: guards, delivery, metrics and the request log."""

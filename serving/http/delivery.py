@@ -1,0 +1,107 @@
+"""Sends a generation to its client, streamed or whole, and stops it when the client leaves or stops reading."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from moeray.serving.errors import GenerationError, RequestError
+from moeray.serving.generation.reader import Delta
+from moeray.serving.generation.run import Generation
+from moeray.serving.http.metrics import Metrics
+from moeray.serving.http.replies import error_response
+from moeray.serving.protocols import wire
+
+Outcome = Literal["done", "failed", "cancelled"]
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds events back
+]
+
+
+@dataclass(kw_only=True)
+class Delivery:
+    generation: Generation
+    reply: wire.Reply
+    metrics: Metrics
+    arrived_at: float
+    stall_seconds: float
+    before_last_byte: Callable[[], Awaitable[None]] | None = None
+    first_token_seconds: float | None = None
+    outcome: Outcome = "cancelled"
+    _writing_since: float | None = None
+
+    async def run(self, stream: bool, scope: Scope, receive: Receive, send: Send) -> None:
+        sending = asyncio.create_task(self._stream(send) if stream else self._whole(scope, receive, send))
+        leaving = asyncio.create_task(_until_disconnect(receive))
+        try:
+            while not (sending.done() or leaving.done() or self._stalled()):
+                await asyncio.wait([sending, leaving], timeout=self.stall_seconds / 4, return_when="FIRST_COMPLETED")
+            if sending.done():
+                sending.result()
+        except OSError:  # how some servers say that the client has left
+            pass
+        finally:
+            sending.cancel()
+            leaving.cancel()
+
+    def _stalled(self) -> bool:
+        return self._writing_since is not None and time.monotonic() - self._writing_since > self.stall_seconds
+
+    async def _deltas(self) -> AsyncIterator[list[Delta]]:
+        last = 0.0
+        async for deltas in self.generation:
+            now = time.monotonic()
+            if self.first_token_seconds is None:
+                self.first_token_seconds = now - self.arrived_at
+                self.metrics.first_token.observe(self.first_token_seconds)
+            else:
+                self.metrics.inter_token.observe((now - last) / (len(deltas[0].tokens) or 1))
+            last = now
+            yield deltas
+        if self.before_last_byte is not None:
+            await self.before_last_byte()
+        self.outcome = "done"
+
+    async def _stream(self, send: Send) -> None:
+        async def write(body: bytes, more: bool = True) -> None:
+            self._writing_since = time.monotonic()
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+            self._writing_since = None
+
+        headers = [*_STREAM_HEADERS, (b"x-request-id", self.reply.id.encode())]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        if opening := self.reply.opening():
+            await write(opening)
+        try:
+            async for deltas in self._deltas():
+                if events := self.reply.events(deltas):
+                    await write(events)
+            await write(self.reply.closing(), more=False)
+        except GenerationError as error:
+            self.outcome = "failed"
+            await write(self.reply.failure(str(error)), more=False)
+
+    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            async for _ in self._deltas():
+                pass
+            # Logprobs make a reply of many megabytes, which would hold up every stream if it were built on the loop.
+            heavy = any(choice.logprobs or choice.prompt_logprobs for choice in self.generation.choices)
+            whole = await asyncio.to_thread(self.reply.whole) if heavy else self.reply.whole()
+            response = Response(wire.encode(whole), 200, {"x-request-id": self.reply.id}, "application/json")
+        except GenerationError as error:
+            self.outcome = "failed"
+            response = error_response(RequestError(str(error), status=500), scope)
+        await response(scope, receive, send)
+
+
+async def _until_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,159 @@
+"""The path of every request: read it, check it against the model, run it, and account for it."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from moeray.cluster.client import EngineClient
+from moeray.serving.errors import RequestError
+from moeray.serving.generation.model import PreparedPrompt, ServedModel
+from moeray.serving.generation.request import Request
+from moeray.serving.generation.run import Generation
+from moeray.serving.http.delivery import Delivery
+from moeray.serving.http.guards import read_body
+from moeray.serving.http.metrics import Metrics
+from moeray.serving.http.replies import error_response, route_path
+from moeray.serving.http.request_log import RequestLog
+from moeray.serving.protocols import wire
+from moeray.serving.protocols.fields import GenerationFields
+from moeray.serving.protocols.wire import Json
+from moeray.serving.settings import ServerSettings
+
+T = TypeVar("T")
+Body = TypeVar("Body", bound=GenerationFields)
+AnyReply = TypeVar("AnyReply", bound=wire.Reply)
+
+_INLINE_BYTES = 2048  # about half a millisecond of tokenising; more goes to a thread, to keep streams smooth
+
+
+class Received:
+    """A request's body, and when it came."""
+
+    def __init__(self, body: bytes, arrived_at: float) -> None:
+        self.arrived_at = arrived_at
+        self.small = len(body) <= _INLINE_BYTES
+        self.json: Json = {}
+
+    async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Runs work that grows with the body."""
+        return function(*arguments) if self.small else await asyncio.to_thread(function, *arguments)
+
+
+class _Deferred(Response):
+    """Starts its work only when it is sent, so that nothing can come between the start and the clean-up."""
+
+    def __init__(self, respond: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
+        super().__init__()
+        self._respond = respond
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._respond(scope, receive, send)
+
+
+class Router:
+    def __init__(self, model: ServedModel, settings: ServerSettings, engine: EngineClient) -> None:
+        self.model = model
+        self.engine = engine
+        self.metrics = Metrics(engine, model.name)
+        self._settings = settings
+        self._log = RequestLog(settings.request_log, settings.request_log_text) if settings.request_log else None
+        self._sequences = 0  # running or queued
+
+    async def receive(self, http: HttpRequest) -> Received:
+        arrived_at = time.monotonic()
+        body = await read_body(http, self._settings.max_body_bytes)
+        received = Received(body, arrived_at)
+        received.json = await received.compute(wire.read_object, body)
+        self.check_model(wire.convert(received.json.get("model") or "", str, "model"))
+        return received
+
+    def check_model(self, name: str) -> None:
+        if name and name != self.model.name and not self._settings.accept_any_model:
+            raise RequestError(
+                f"the model {name!r:.200} is not served here; ask for {self.model.name!r}, "
+                "or start the server with --accept-any-model",
+                "model",
+                status=404,
+                code="model_not_found",
+            )
+
+    def check_ready(self) -> None:
+        if not self.engine.ready:
+            raise RequestError(f"the engine is not ready: {self.engine.failure}", status=503)
+
+    async def generate(
+        self,
+        received: Received,
+        read: Callable[[Json], tuple[Body, Request]],
+        reply_for: Callable[[Body, Generation], AnyReply],
+        on_finish: Callable[[Body, AnyReply], Awaitable[None]] | None = None,
+    ) -> Response:
+        """`read` and `reply_for` are a protocol's two halves. `on_finish` runs before the reply's last byte."""
+        self._check_room(1)  # before the costly part
+        body, request = await received.compute(read, received.json)
+        received.small &= not request.needs_grammar
+        prompts = await received.compute(self.model.prepare, request, self.engine.capacity)
+
+        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+            generation = self._start(prompts)
+            try:
+                reply = reply_for(body, generation)
+                delivery = Delivery(
+                    generation=generation,
+                    reply=reply,
+                    metrics=self.metrics,
+                    arrived_at=received.arrived_at,
+                    stall_seconds=self._settings.stalled_client_seconds,
+                    before_last_byte=on_finish and (lambda: on_finish(body, reply)),
+                )
+                try:
+                    await delivery.run(body.stream, scope, receive, send)
+                finally:
+                    self._account(route_path(scope), delivery)
+            finally:
+                generation.cancel()
+                self._sequences -= len(generation.choices)
+
+        return _Deferred(respond)
+
+    def _check_room(self, sequences: int) -> None:
+        self.check_ready()
+        limit = self.engine.capacity.max_num_seqs + self._settings.max_queued_sequences
+        if sequences > limit:
+            raise RequestError(f"prompts times n is {sequences}, and this server holds {limit} sequences at most", "n")
+        if self._sequences + sequences > limit:
+            raise RequestError(
+                f"the queue is full, with {self._sequences} sequences of {limit} (--max-queued-sequences); try again",
+                status=429,
+                code="rate_limit_exceeded",
+            )
+
+    def _start(self, prompts: list[PreparedPrompt]) -> Generation:
+        self._check_room(len(prompts) * prompts[0].request.params.n)
+        generation = Generation(self.engine, self.model, prompts)
+        self._sequences += len(generation.choices)
+        return generation
+
+    def _account(self, route: str, delivery: Delivery) -> None:
+        if delivery.outcome == "done":
+            usage = delivery.generation.usage()
+            self.metrics.latency.observe(time.monotonic() - delivery.arrived_at)
+            self.metrics.prompt_tokens.observe(usage.prompt)
+            self.metrics.output_tokens.observe(usage.output)
+            for choice in delivery.generation.choices:
+                self.metrics.count_finish("length" if choice.finish == "length" else "stop")
+        else:
+            self.metrics.count_error(delivery.outcome)
+        if self._log:
+            self._log.ran(route, delivery)
+
+    def refuse(self, error: RequestError, scope: Scope) -> Response:
+        self.metrics.count_error(str(error.status))
+        if self._log:
+            self._log.refused(route_path(scope)[:200], error)
+        return error_response(error, scope)

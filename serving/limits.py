@@ -1,0 +1,18 @@
+"""Fixed limits on one request, well above real use. Those that an operator can change are in `ServerSettings`."""
+
+NESTING = 64  # levels of JSON in a body
+MESSAGES = 20_000
+TOOLS = 1024
+CHOICES = 128  # n
+SEQUENCES = 2048  # prompts times n
+LOGPROBS = 20
+LOGIT_BIASES = 1024
+STOP_STRINGS = 64
+STOP_STRING_CHARS = 1024
+STOP_TOKENS = 64
+GRAMMAR_BYTES = 256 << 10  # a schema, a regex, the choices, or the schemas of the tools that are enforced
+CACHE_SALT_CHARS = 1024
+TOKENIZE_CHARS = 8 << 20  # a text that is only counted; tokenising takes some 100 bytes of memory for each
+
+STORED_RESPONSES = 10_000
+STORED_RESPONSE_BYTES = 256 << 20

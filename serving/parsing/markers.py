@@ -1,0 +1,55 @@
+"""Finds strings in text that arrives in pieces."""
+
+from collections.abc import Sequence
+
+
+class MarkerSearch:
+    """Passes text on up to the first marker, holding back whatever may yet become one."""
+
+    def __init__(self, markers: Sequence[str]) -> None:
+        self._markers = markers
+        self._held = ""
+
+    def feed(self, text: str) -> tuple[str, str | None, str]:
+        """The text that is now safe, the marker that follows it if one does, and the text after that marker."""
+        text = self._held + text
+        # The marker that ends first wins, since that is the one seen when text comes a character at a time.
+        found = [(start + len(marker), start) for marker in self._markers if (start := text.find(marker)) >= 0]
+        if found:
+            end, start = min(found)
+            self._held = ""
+            return text[:start], text[start:end], text[end:]
+        safe = min(_partial_start(text, marker) for marker in self._markers)
+        self._held = text[safe:]
+        return text[:safe], None, ""
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _partial_start(text: str, marker: str) -> int:
+    """Where the longest end of `text` that begins `marker` starts."""
+    start = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
+    while start >= 0 and not marker.startswith(text[start:]):
+        start = text.find(marker[0], start + 1)
+    return len(text) if start < 0 else start
+
+
+class Trimmer:
+    """Holds back trailing white space, which is only layout if a marker comes next."""
+
+    def __init__(self, skip_leading: bool) -> None:
+        self._skipping = skip_leading
+        self.held = ""
+
+    def feed(self, text: str) -> str:
+        if self._skipping:
+            text = text.lstrip()
+            self._skipping = not text
+        body = text.rstrip()
+        if not body:
+            self.held += text
+            return ""
+        safe, self.held = self.held + body, text[len(body) :]
+        return safe

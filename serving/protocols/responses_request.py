@@ -1,0 +1,150 @@
+"""Reads a request to OpenAI's /v1/responses."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from moeray.serving.errors import RequestError
+from moeray.serving.generation.request import Chat, Message, Request, Tool, ToolCall
+from moeray.serving.protocols import fields, wire
+from moeray.serving.protocols.openai_shapes import function_of, tool_choice_options
+from moeray.serving.protocols.wire import Json
+
+_REFUSED = (*fields.REFUSED_EVERYWHERE, "background", "context_management", "conversation", "moderation", "prompt")
+NAMESPACE_JOIN = "__"  # the model knows a function of a namespace by both names, joined
+
+
+class _MessageItem(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[Any]
+
+
+class _Words(msgspec.Struct):
+    text: str
+
+
+class _ReasoningItem(msgspec.Struct):
+    content: list[_Words] = []
+    summary: list[_Words] = []
+
+
+class _CallItem(msgspec.Struct):
+    call_id: str
+    name: str
+    arguments: str = ""
+    namespace: str | None = None
+
+
+class _OutputItem(msgspec.Struct):
+    call_id: str
+    output: str | list[Any]
+
+
+class _Namespace(msgspec.Struct):
+    name: str
+    tools: list[Json]
+
+
+class _Text(msgspec.Struct):
+    format: fields.ResponseFormat | None = None
+
+
+class _Reasoning(msgspec.Struct):
+    effort: fields.Effort | None = None
+
+
+class ResponsesBody(fields.GenerationFields, kw_only=True):
+    input: str | list[Any]
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    max_output_tokens: fields.TokenCount | None = None
+    tools: list[Json] = []
+    tool_choice: Literal["auto", "none", "required"] | Json = "auto"
+    parallel_tool_calls: bool = True
+    text: Json = {}
+    reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
+    include: list[str] = []
+    top_logprobs: fields.TopLogprobs = 0
+    truncation: Literal["disabled"] = "disabled"
+    metadata: dict[str, str] = {}
+    chat_template_kwargs: Json = {}
+
+    @property
+    def items(self) -> list[Any]:
+        return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+
+    def functions(self) -> list[tuple[str | None, Tool]]:
+        """Each function, with its namespace if it has one."""
+        found: list[tuple[str | None, Tool]] = []
+        for place, tool in enumerate(self.tools):
+            at, space, members = f"tools[{place}]", None, [tool]
+            if tool.get("type") == "namespace":
+                space, members = msgspec.structs.astuple(wire.convert(tool, _Namespace, at))
+            found += [(space, wire.convert(function_of(member, at), Tool, at)) for member in members]
+        return found
+
+
+def full_name(namespace: str | None, name: str) -> str:
+    return namespace + NAMESPACE_JOIN + name if namespace else name
+
+
+def read(json: Json, history: list[Any]) -> tuple[ResponsesBody, Request]:
+    """`history` is the items of the conversation that `previous_response_id` names."""
+    wire.refuse_fields(json, _REFUSED)
+    body = wire.convert(json, ResponsesBody)
+    messages = [Message("system", body.instructions)] if body.instructions else []
+    for place, item in enumerate([*history, *body.items], -len(history)):
+        _add_item(messages, item, f"input[{place}]")
+    if not (history or body.items):
+        raise RequestError("input is empty; give at least one item", "input")
+    chat = Chat(
+        messages=messages,
+        tools=[msgspec.structs.replace(tool, name=full_name(space, tool.name)) for space, tool in body.functions()],
+        parallel_tool_calls=body.parallel_tool_calls,
+        **tool_choice_options(body.tool_choice),
+        **fields.effort_options(body.reasoning.effort, body.chat_template_kwargs),
+    )
+    with_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
+    return body, body.build(
+        [chat],
+        fields.shape_of("text.format", wire.convert(body.text, _Text, "text").format),
+        max_tokens=body.max_output_tokens,
+        logprobs=body.top_logprobs if with_logprobs else None,
+    )
+
+
+def _add_item(messages: list[Message], item: Any, at: str) -> None:
+    """Reasoning, text and calls that follow each other are one turn of the assistant."""
+    match kind := wire.kind_of(item, at, "message"):
+        case "message":
+            message = wire.convert(item, _MessageItem, at)
+            text = wire.text_of(message.content, f"{at}.content")
+            if message.role == "assistant":
+                turn = _assistant_turn(messages)
+                turn.content += "\n" + text if turn.content else text
+            else:
+                messages.append(Message(message.role, text))
+        case "reasoning":
+            reasoning = wire.convert(item, _ReasoningItem, at)
+            if thought := "\n".join(words.text for words in reasoning.content or reasoning.summary):
+                messages.append(Message("assistant", reasoning=thought))
+        case "function_call":
+            call = wire.convert(item, _CallItem, at)
+            name = full_name(call.namespace, call.name)
+            _assistant_turn(messages).tool_calls.append(ToolCall(call.call_id, name, call.arguments))
+        case "function_call_output":
+            output = wire.convert(item, _OutputItem, at)
+            messages.append(Message("tool", wire.text_of(output.output, f"{at}.output"), tool_call_id=output.call_id))
+        case _:
+            raise RequestError(
+                f"{at}: items of type {kind!r:.40} are not supported; "
+                "send message, reasoning, function_call and function_call_output items",
+                at,
+            )
+
+
+def _assistant_turn(messages: list[Message]) -> Message:
+    if not messages or messages[-1].role != "assistant":
+        messages.append(Message("assistant"))
+    return messages[-1]

@@ -1,0 +1,188 @@
+"""A router with no model behind it: a small tokenizer, templates of three families, and an engine that recites."""
+
+import asyncio
+import contextlib
+import json
+import socket
+import threading
+import time
+from pathlib import Path
+
+import anthropic
+import httpx
+import openai
+import uvicorn
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from moeray.cluster.client import EngineClient
+from moeray.config import EngineConfig
+from moeray.messages import Cancel, Capacity, Logprobs, Report, Stats, Update
+from moeray.serving.app import create_app
+from moeray.serving.settings import ServerSettings
+
+END = "<|end|>"
+VOCABULARY = 512  # some rows are spare, as in real checkpoints
+CONTEXT = 4096
+CAPACITY = Capacity(
+    pages=64,
+    page_size=64,
+    max_model_len=CONTEXT,
+    max_num_seqs=256,
+    max_num_batched_tokens=512,
+    vocab_size=VOCABULARY,
+    device="a script",
+)
+
+TEMPLATES = {
+    "qwen": """
+{%- if tools %}<|role|>tools: answer with <tool_call> {{ tools | tojson }}<|end|>{% endif %}
+{%- for message in messages %}
+    {%- if message.role == "system" and not loop.first %}{{ raise_exception("the system comes first") }}{% endif %}
+    {{- "<|role|>" + message.role + ": " }}
+    {%- if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}
+    {{- message.content }}
+    {%- for call in message.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|end|>
+{%- endfor %}
+{%- if add_generation_prompt %}<|role|>assistant:
+    {%- if enable_thinking is false %}<think></think>{% elif open_thinking %}<think>{% endif %}
+{%- endif %}""",
+    "granite": """
+{%- if tools %}<|role|>tools: answer with <|tool_call|> {{ tools | tojson }}<|end|>{% endif %}
+{%- for message in messages %}<|role|>{{ message.role }}: {{ message.content }}<|end|>{% endfor %}
+{%- if add_generation_prompt %}<|role|>assistant:{% endif %}""",
+    "llama": """
+{%- if tools %}<|role|>ipython: answer with a name and parameters {{ tools | tojson }}<|end|>{% endif %}
+{%- for message in messages %}<|role|>{{ message.role }}:{{ " " }}
+    {%- if "tool_calls" in message %}
+        {%- if message.tool_calls | length != 1 %}{{ raise_exception("one call at a time") }}{% endif %}
+        {{- message.tool_calls[0].function | tojson }}
+    {%- else %}{{ message.content }}{% endif %}<|end|>
+{%- endfor %}
+{%- if add_generation_prompt %}<|role|>assistant:{% endif %}""",
+    "plain": """
+{%- for message in messages %}
+    {%- if (message.role == "user") != (loop.index0 is even) %}{{ raise_exception("roles must alternate") }}{% endif %}
+    {{- "[" + message.role + "] " + message.content }}
+{%- endfor %}""",
+    "none": None,
+}
+
+
+def write_model(folder: Path, family: str, generation_config=None) -> Path:
+    """The files of a model, but for its weights."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    corpus = ['Hello there, the weather in Paris is sunny. {"name": "weather", "arguments": {"city": "Paris"}} 1, 2']
+    trainer = trainers.BpeTrainer(
+        vocab_size=400, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
+    tokenizer.train_from_iterator(corpus, trainer)
+    tokenizer.add_special_tokens([END, "<|role|>", "<|tool_call|>", "<|python_tag|>"])
+    tokenizer.add_tokens([AddedToken(text) for text in ("<think>", "</think>", "<tool_call>", "</tool_call>")])
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": END, "chat_template": TEMPLATES[family]}))
+    (folder / "generation_config.json").write_text(json.dumps(generation_config or {}))
+    return folder
+
+
+class ScriptedEngine:
+    """Answers every sequence with the tokens of `script`, `per_step` at a time, and then the end token."""
+
+    def __init__(self, tokenizer):
+        self.tokenizer = tokenizer
+        self.client = EngineClient(CAPACITY)
+        self.client.connect(self)
+        self.live = {}
+        self.reset()
+
+    def reset(self):
+        self.submits = []
+        self.say("Hello there")
+
+    def say(self, script, per_step=1, then="stop", cached=0):
+        """`then` is what follows the script: "stop", "error", "hang", or "repeat"."""
+        self.script = self.tokenizer.encode(script).ids if isinstance(script, str) else script
+        self.per_step, self.then, self.cached = per_step, then, cached
+
+    @property
+    def prompt(self):
+        return self.tokenizer.decode(self.submits[-1].prompt, skip_special_tokens=False)
+
+    @property
+    def sampling(self):
+        return self.submits[-1].sampling
+
+    def send(self, orders):
+        for order in orders:
+            if not isinstance(order, Cancel):
+                self.submits.append(order)
+                self.live[order.id] = asyncio.create_task(self._recite(order))
+            elif task := self.live.pop(order.id, None):
+                task.cancel()
+
+    async def _recite(self, order):
+        sampling, then = order.sampling, self.then
+        end = [self.tokenizer.token_to_id(END)] if then == "stop" else []
+        tokens = self.script * (sampling.max_tokens if then == "repeat" else 1) + end
+        for place, token in enumerate(tokens, 1):
+            finish = "length" if place == sampling.max_tokens else None
+            update = Update(order.id, [token], "stop" if token in sampling.stop_token_ids else finish)
+            if sampling.logprobs is not None:
+                update.logprobs = [scores(token, sampling.logprobs)]
+            if place == 1:
+                update.cached_tokens = self.cached
+                if sampling.prompt_logprobs is not None:
+                    update.prompt_logprobs = [scores(token, sampling.prompt_logprobs) for token in order.prompt[1:]]
+            if update.finish_reason:
+                return self._finish(update)
+            self.client.deliver(Report([update], Stats(running=len(self.live))))
+            if place % self.per_step == 0:
+                for _ in range(4):  # turns enough for the router to write
+                    await asyncio.sleep(0)
+        if then != "hang":
+            self._finish(Update(order.id, [], "error", error="a worker died"))
+
+    def _finish(self, update):
+        self.live.pop(update.id)
+        self.client.deliver(Report([update], Stats(running=len(self.live))))
+
+
+def scores(token, count):
+    ids = [(token + rank) % VOCABULARY for rank in range(count)]
+    return Logprobs(-0.5, ids, [-0.5 - rank for rank in range(count)])
+
+
+class Clients:
+    def __init__(self, url, key="unused"):
+        self.url = url
+        self.http = httpx.Client(base_url=url, timeout=120)
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, timeout=120)
+
+
+@contextlib.contextmanager
+def scripted_server(folder, **settings):
+    """The real app under uvicorn. Yields its clients, with the engine as `.engine`."""
+    engine = ScriptedEngine(Tokenizer.from_file(str(folder / "tokenizer.json")))
+    app = create_app(EngineConfig(model=str(folder)), ServerSettings(served_model_name="m", **settings), engine.client)
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        eventually(lambda: server.started)
+        clients = Clients(f"http://127.0.0.1:{listener.getsockname()[1]}", settings.get("api_key", "unused"))
+        clients.engine = engine
+        try:
+            yield clients
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
