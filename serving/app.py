@@ -108,11 +108,12 @@ class Routes:
         return json_response(self._card())
 
     def _card(self) -> Json:
-        """OpenAI's fields, vLLM's `max_model_len`, and Anthropic's."""
-        name, context = self._router.model.name, self._router.engine.capacity.max_model_len
+        """One object that both OpenAI's and Anthropic's clients can read."""
+        name, capacity = self._router.model.name, self._router.engine.capacity
         created_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started_at))
         openai = {"id": name, "object": "model", "created": self._started_at, "owned_by": "moeray"}
-        return openai | {"max_model_len": context, "type": "model", "display_name": name, "created_at": created_at}
+        anthropic = {"type": "model", "display_name": name, "created_at": created_at}
+        return openai | anthropic | {"max_model_len": capacity.max_model_len, "vocab_size": capacity.vocab_size}
 
     async def health(self, http: Request) -> Response:
         ready = self._router.engine.ready

@@ -1,0 +1,131 @@
+"""`moeray chat`: a conversation in the terminal, with a local model or with a server."""
+
+import asyncio
+import contextlib
+import dataclasses
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any
+
+import typer
+
+from moeray.serving.commands.engine_flags import engine_flags
+from moeray.serving.commands.local_model import load
+from moeray.serving.commands.sampling_flags import sampling_flags
+from moeray.serving.errors import GenerationError, RequestError
+from moeray.serving.sampling_params import SamplingParams
+
+Messages = list[dict[str, str]]
+Show = Callable[[str, str], None]  # takes a piece of reasoning and a piece of the answer
+Answer = Callable[[Messages, Show], None]
+
+_URL = re.compile(r"https?://|[\w.-]+:\d+(/|$)")
+
+
+@engine_flags
+@sampling_flags
+def chat(
+    model: Annotated[str, typer.Argument(help="A Hub id, a folder of safetensors, or a server's URL.")],
+    engine_options: dict[str, Any],
+    sampling: dict[str, Any],
+    system: Annotated[str | None, typer.Option("--system", "--system-prompt", help="The system message.")] = None,
+    quick: Annotated[str | None, typer.Option("--quick", "-q", help="Answer this one message, and end.")] = None,
+    thinking: Annotated[bool | None, typer.Option(help="Turn a model's thinking on or off.")] = None,
+    chat_template: Annotated[str | None, typer.Option(help="A Jinja file, in place of a local model's.")] = None,
+    model_name: Annotated[str | None, typer.Option(help="Which of a server's models; its first by default.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="MOERAY_API_KEY", help="A server's key.")] = None,
+) -> None:
+    """Talk to a model. /clear forgets the conversation, and /exit or Ctrl-D ends it."""
+    params = dataclasses.replace(SamplingParams(max_tokens=None), **sampling)
+    fields = {} if thinking is None else {"chat_template_kwargs": {"enable_thinking": thinking}}
+    if _URL.match(model):
+        answering = _remote(model, api_key, model_name, sampling | fields)
+    else:
+        answering = _local(model, engine_options | {"chat_template": chat_template}, params, fields)
+    opening = [{"role": "system", "content": system}] if system else []
+    with answering as answer:
+        if quick is not None:
+            _take_turn(answer, opening, quick)
+        else:
+            _converse(answer, opening)
+
+
+@contextlib.contextmanager
+def _local(model: str, options: dict[str, Any], params: SamplingParams, fields: dict[str, Any]) -> Iterator[Answer]:
+    def answer(messages: Messages, show: Show) -> None:
+        for piece in llm.stream(messages, params, **fields):
+            show(piece.reasoning, piece.text)
+
+    with load(model, options) as llm:
+        yield answer
+
+
+@contextlib.contextmanager
+def _remote(url: str, api_key: str | None, name: str | None, fields: dict[str, Any]) -> Iterator[Answer]:
+    from moeray.serving.commands.remote import Remote
+
+    async def connect() -> Remote:
+        return Remote(url, api_key)
+
+    async def answer(messages: Messages, show: Show) -> None:
+        async for chunk in remote.chunks("chat/completions", fields | {"model": card["id"], "messages": messages}):
+            for choice in chunk["choices"]:
+                delta = choice["delta"]
+                show(delta.get("reasoning_content") or delta.get("reasoning") or "", delta.get("content") or "")
+
+    with asyncio.Runner() as runner:
+        remote = runner.run(connect())
+        try:
+            card = runner.run(remote.model_card(name))
+            yield lambda messages, show: runner.run(answer(messages, show))
+        finally:
+            runner.run(remote.close())
+
+
+def _converse(answer: Answer, opening: Messages) -> None:
+    if interactive := sys.stdin.isatty():
+        import readline  # noqa: F401 (gives `input` its history and editing)
+
+        typer.echo("/clear forgets the conversation, Ctrl-C stops a reply, and /exit or Ctrl-D ends.", err=True)
+    messages, failed = opening, False
+    while True:
+        try:
+            text = input("> " if interactive else "").removeprefix("\N{BYTE ORDER MARK}").strip()
+        except EOFError:
+            break
+        if text in ("/exit", "/quit"):
+            break
+        try:
+            if text:
+                messages = opening if text == "/clear" else _take_turn(answer, messages, text)
+        except (RequestError, GenerationError) as error:
+            failed = True
+            typer.echo(f"Error: {error}", err=True)
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+    if failed and not interactive:
+        raise typer.Exit(1)
+
+
+def _take_turn(answer: Answer, messages: Messages, text: str) -> Messages:
+    """Prints the reply, with any reasoning on stderr, and returns the conversation with both new messages."""
+    messages = [*messages, {"role": "user", "content": text}]
+    pieces: list[str] = []
+    thought = False
+
+    def show(reasoning: str, piece: str) -> None:
+        nonlocal thought
+        if reasoning or (thought and piece):
+            typer.secho(reasoning + "\n\n" * bool(piece), nl=False, err=True, dim=True)
+            thought = not piece
+        pieces.append(piece)
+        typer.echo(piece, nl=False)
+
+    try:
+        answer(messages, show)
+    finally:
+        if pieces:
+            typer.echo()
+    return [*messages, {"role": "assistant", "content": "".join(pieces)}]

@@ -1,0 +1,15 @@
+"""Loads a model for a command, showing how far it is."""
+
+from typing import TYPE_CHECKING, Any
+
+from moeray.serving.commands.load_progress import load_progress
+
+if TYPE_CHECKING:
+    from moeray.serving.llm import LLM
+
+
+def load(model: str, options: dict[str, Any]) -> "LLM":
+    from moeray.serving.llm import LLM
+
+    with load_progress() as show:
+        return LLM(model, on_progress=show, **options)
