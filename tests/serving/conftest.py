@@ -1,0 +1,29 @@
+import contextlib
+import functools
+
+import pytest
+
+from tests.serving.scripted import scripted_server, write_model
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    """The folder of a model with no weights, by the family of its template."""
+    return functools.cache(lambda family: write_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def server_of(folder_of):
+    with contextlib.ExitStack() as stack:
+        started = functools.cache(lambda family: stack.enter_context(scripted_server(folder_of(family))))
+
+        def fresh(family):
+            started(family).engine.reset()
+            return started(family)
+
+        yield fresh
+
+
+@pytest.fixture
+def server(server_of):
+    return server_of("qwen")

@@ -1,0 +1,79 @@
+"""What the router's grammars allow, checked with llguidance's own matcher."""
+
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from tests.serving.samples import CHAT_TOOL, CITY, FUNCTION, HELLO, calls_in
+
+OTHER_TOOL = {"function": {"name": "get_time"}}
+STRICT_TOOL = {"function": FUNCTION | {"strict": True}}
+NAMED = {"type": "function", "function": {"name": "get_weather"}}
+FAMILIES = ["qwen", "granite", "llama"]
+
+
+def allowed_by(server, **fields):
+    response = server.http.post("/v1/chat/completions", json={"messages": HELLO} | fields)
+    assert response.status_code == 200, response.text
+    tokenizer, sampling = server.engine.tokenizer, server.engine.sampling
+    vocabulary = LLTokenizer(tokenizer.to_str(), eos_token=sampling.stop_token_ids)
+
+    def allowed(text):
+        matcher = LLMatcher(vocabulary, sampling.grammar, log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        return matcher.consume_tokens(tokenizer.encode(text).ids) and matcher.is_accepting()
+
+    return allowed
+
+
+@pytest.mark.parametrize(
+    ("fields", "good", "bad"),
+    [
+        ({"response_format": {"type": "json_object"}}, '{"a": [1, 2]}', "[1]"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": CITY}}}, '{"city": "é"}', '{"city": 1}'),
+        ({"structured_outputs": {"json": '{"type": "integer"}'}}, "12", "1.5"),
+        ({"structured_outputs": {"regex": r"\d+/\d+\n\"\\"}}, '1/2\n"\\', "1/2"),
+        ({"structured_outputs": {"regex": r"^a\/b$"}}, "a/b", "a"),
+        ({"structured_outputs": {"choice": ["a.b", 'say "🦜"\n', ""]}}, 'say "🦜"\n', "axb"),
+    ],
+)
+def test_a_structured_output_allows_its_form_alone(server, fields, good, bad):
+    allowed = allowed_by(server, **fields)
+    assert allowed(good) and not allowed(bad)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_required_allows_only_calls_that_fit_their_schema(server_of, family):
+    allowed = allowed_by(server_of(family), tools=[CHAT_TOOL, OTHER_TOOL], tool_choice="required")
+    call = calls_in(family, "Paris")
+    assert allowed(call) and allowed(calls_in(family, "Paris", "Rome"))
+    assert allowed(call.replace("get_weather", "get_time").replace('{"city": "Paris"}', "{}"))
+    assert not any(map(allowed, ["Hello", "", call.replace("city", "town"), call.replace("get_", "set_")]))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_named_choice_allows_one_call_of_that_tool(server_of, family):
+    allowed = allowed_by(server_of(family), tools=[CHAT_TOOL, OTHER_TOOL], tool_choice=NAMED)
+    call = calls_in(family, "Paris")
+    assert allowed(call)
+    assert not allowed(calls_in(family, "Paris", "Rome")) and not allowed(call.replace("get_weather", "get_time"))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_strict_tool_leaves_the_model_free_to_talk_but_not_to_call_wrongly(server_of, family):
+    allowed = allowed_by(server_of(family), tools=[STRICT_TOOL])
+    call = calls_in(family, "Paris")
+    assert allowed("Hello\nthere {1} <b>") and allowed(call)
+    assert allowed("Looking.\n" + call)
+    assert not allowed(call.replace("city", "town"))
+
+
+def test_a_response_format_leaves_the_tools_callable(server):
+    allowed = allowed_by(server, tools=[CHAT_TOOL], response_format={"type": "json_object"})
+    assert allowed("{}") and allowed(calls_in("qwen", "Paris")) and not allowed("Hello")
+
+
+def test_a_keyword_that_no_grammar_expresses_is_refused_only_for_a_strict_tool(server):
+    function = {"name": "f", "parameters": {"properties": {"a": {"type": "array", "uniqueItems": True}}}}
+    for strict, status in ((False, 200), (True, 400)):
+        body = {"messages": HELLO, "tools": [{"function": function | {"strict": strict}}], "tool_choice": "required"}
+        assert server.http.post("/v1/chat/completions", json=body).status_code == status
