@@ -24,6 +24,7 @@ from moeray.errors import StartupError
 from moeray.serving.app import create_app
 from moeray.serving.listening import listen
 from moeray.serving.settings import ServerSettings
+from moeray.serving.shared_store import SharedStore, remove_store
 
 KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection, so that they close first
 QUIET = LoggingConfig(log_level="ERROR", enable_access_log=False)
@@ -31,13 +32,13 @@ QUIET = LoggingConfig(log_level="ERROR", enable_access_log=False)
 
 class Router:
     async def __init__(  # type: ignore[misc]  # Serve awaits it
-        self, config: EngineConfig, settings: ServerSettings, supervisor: Any, host: str, port: int
+        self, config: EngineConfig, settings: ServerSettings, supervisor: Any, store: SharedStore, host: str, port: int
     ) -> None:
         confine_replica_port()
         self._engine = await attach(supervisor)
         self._server = uvicorn.Server(
             uvicorn.Config(
-                create_app(config, settings, self._engine),
+                create_app(config, settings, self._engine, store),
                 log_level=logging.WARNING,
                 access_log=False,
                 timeout_keep_alive=KEEP_ALIVE_SECONDS,
@@ -81,7 +82,7 @@ def deployed_router(
         # Of no effect where Serve runs already. Its controller warns of a deprecated call of its own.
         unwarned = {"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore::DeprecationWarning"}}}
         serve.start(proxy_location="Disabled", logging_config=QUIET, controller_options=unwarned)
-        router = deployment.bind(config, settings, supervisor, host, port)
+        router = deployment.bind(config, settings, supervisor, SharedStore(name), host, port)
         serve.run_many(
             [serve.RunTarget(router, name, route_prefix=None)],
             wait_for_ingress_deployment_creation=False,
@@ -103,6 +104,7 @@ def router_is_up(name: str) -> bool:
 
 def remove_router(name: str) -> None:
     """Also ends a Serve that nobody else uses: its next user could not give it a proxy."""
+    remove_store(name)
     if name in serve.status().applications:
         serve.delete(name)
         if not (left := serve.status()).applications and not left.proxies:
