@@ -7,6 +7,7 @@ import asyncio
 import hmac
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass, field
+from typing import cast
 
 import msgspec
 import zmq
@@ -75,7 +76,7 @@ class Listener:
 
     def received(self) -> Iterator[tuple[bytes, bytes]]:
         """The (peer, message) pairs that have come, without waiting for more."""
-        while self.socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+        while cast(int, self.socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
             yield self.socket.recv(), self.socket.recv()
 
     def send(self, peer: bytes, message: bytes) -> bool:
@@ -98,7 +99,7 @@ class RankLink:
     """A worker's end."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._socket = zmq.Context.instance().socket(zmq.DEALER)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         endpoint.connect(self._socket)
 
     def receive(self, wait: bool) -> Step | None:
@@ -124,10 +125,10 @@ class RouterLink:
 
     async def reports(self) -> AsyncGenerator[Report, None]:
         """The answer to the hello, then every report until the connection is lost."""
-        lost = self._monitor.recv_multipart()
+        lost = asyncio.ensure_future(self._monitor.recv())
         try:
             while True:
-                received = self._socket.recv()
+                received = asyncio.ensure_future(self._socket.recv())
                 if not received.done():  # a backlog is read without yielding, so streams write it as one piece
                     await asyncio.wait([received, lost], return_when=asyncio.FIRST_COMPLETED)
                 if not received.done():

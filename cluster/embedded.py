@@ -102,7 +102,7 @@ def keep(folder: Path) -> None:
         watcher.start()
         import ray
 
-        context = ray.init(
+        ray.init(
             address="local",
             include_dashboard=False,
             object_store_memory=80 << 20,  # about the least that Ray takes: no tensor passes through it
@@ -111,7 +111,7 @@ def keep(folder: Path) -> None:
             _system_config={"enable_metrics_collection": False, "enable_worker_prestart": False},
         )
     with contextlib.suppress(BrokenPipeError):
-        print(f"{ADDRESS_PREFIX}{context.address_info['gcs_address']}", flush=True)
+        print(f"{ADDRESS_PREFIX}{ray.get_runtime_context().gcs_address}", flush=True)
     watcher.join()
 
 

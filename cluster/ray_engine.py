@@ -100,7 +100,7 @@ def supervised_engine(config: EngineConfig, embedded: bool, name: str | None = N
         check_fits(config, ray.cluster_resources())
     config = msgspec.structs.replace(config, model=absolute(config.model))
     options: dict[str, Any] = {"name": name, "namespace": NAMESPACE, "lifetime": "detached"} if name else {}
-    supervisor = ray.remote(num_cpus=0, **options)(Supervisor).remote(config)
+    supervisor: Any = ray.remote(num_cpus=0, **options)(Supervisor).remote(config)
     try:
         yield supervisor
     finally:

@@ -74,10 +74,10 @@ class Scheduler:
         for run in self.running:  # preemption only shortens the list from its end
             if run is not self._chunked and run.known < run.sequence.max_length and self._grow_or_preempt(run, step):
                 self._compute(run, step)
-        if (run := self._chunked) and run.known - run.computed > step.budget:
+        if self._chunked and self._chunked.known - self._chunked.computed > step.budget:
             self._admit(step, leave=(step.budget + 1) // 2)  # short prompts may pass a long one, with half the budget
-        if run := self._chunked:
-            self._compute(run, step)
+        if self._chunked:
+            self._compute(self._chunked, step)
         self._admit(step, leave=0)
         if not step.runs:
             return None

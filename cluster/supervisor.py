@@ -90,7 +90,7 @@ class Supervisor:
     def _spawn(self, actor_class: type, *arguments: Any, group: PlacementGroup, rank: int, **options: Any) -> Any:
         """Starts an actor in the bundle of `rank`."""
         strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=rank)
-        actor = ray.remote(num_cpus=0, scheduling_strategy=strategy, **options)(actor_class).remote(*arguments)
+        actor: Any = ray.remote(num_cpus=0, scheduling_strategy=strategy, **options)(actor_class).remote(*arguments)
         self._actors.append(actor)
         return actor
 

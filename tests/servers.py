@@ -43,7 +43,7 @@ class Server:
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,
-            env=os.environ | (env or {}) | {MARK: self._mark},
+            env=os.environ | (env or {}) | {MARK: self._mark, "SPT_NOENV": "1"},  # or Ray's titles overwrite MARK
             cwd=cwd,
             start_new_session=True,
         )
@@ -69,12 +69,12 @@ class Server:
         assert match, f"the server ended with this output:\n{self.output}"
         return match
 
-    def processes(self):
-        """Those alive that it started, orphans included."""
+    def processes(self, title=""):
+        """Those alive that it started, orphans included, with `title` in their command line."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.status() != psutil.STATUS_ZOMBIE and process.environ().get(MARK) == self._mark:
+                if process.environ().get(MARK) == self._mark and title in " ".join(process.cmdline()):
                     found.append(process)
         return found
 

@@ -51,7 +51,8 @@ def json_object(text: str | None) -> dict[str, Any]:
 
 def as_parameter(field: msgspec.structs.FieldInfo, flag: Flag, panel: str) -> inspect.Parameter:
     name = field.name.replace("_", "-")
-    kind, default, check, declaration = field.type, field.default, flag.check, f"--{name}"
+    kind, default, declaration = field.type, field.default, f"--{name}"
+    check: Callable[[Any], Any] = flag.check
     metavar = None
     if kind is bool and default:
         declaration += f"/--no-{name}"
