@@ -37,10 +37,12 @@ def plot(levels: list[dict[str, Any]], title: str, path: Path) -> None:
     labels = [str(level["concurrency"]) for level in levels]
     bars = throughput.bar(labels, [level["output_tokens_per_second"] for level in levels])
     throughput.bar_label(bars, fmt="{:,.0f}")
+    throughput.margins(y=0.1)
     throughput.set(title="Throughput", xlabel="concurrent requests", ylabel="output tokens a second")
     for axes, key in zip(latencies, _LATENCIES, strict=False):
         for rank in levels[0][key]:
             axes.plot(labels, [level[key][rank] for level in levels], marker="o", label=rank)
-        axes.set(title=_LATENCIES[key], xlabel="concurrent requests", ylabel="ms", ylim=(0, None))
+        axes.set(title=_LATENCIES[key], xlabel="concurrent requests", ylabel="ms")
+        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
         axes.legend()
     figure.savefig(path)

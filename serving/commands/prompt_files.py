@@ -38,7 +38,7 @@ def _line(number: int, line: str | None, is_json: bool) -> Entry:
     if line is None:
         return Entry(number, error="it is not UTF-8; save the file as that")
     try:
-        return _entry(number, msgspec.json.decode(line) if is_json else line)
+        return _entry(number, msgspec.json.decode(line) if is_json else line.rstrip())
     except (ValueError, RecursionError) as error:
         return Entry(number, error=f"it is not JSON ({error})")
 

@@ -74,7 +74,7 @@ def convert(value: Any, kind: type[T], at: str = "") -> T:
     if isinstance(value, dict):
         value = {name: member for name, member in value.items() if member is not None}
     try:
-        return msgspec.convert(value, kind, str_keys=True)
+        return msgspec.convert(value, kind, str_keys=True, strict=False)  # takes 5.0 and "5" for 5
     except msgspec.ValidationError as error:
         if isinstance(error.__cause__, RequestError):
             raise error.__cause__ from None

@@ -2,8 +2,9 @@ import contextlib
 import functools
 
 import pytest
+from tokenizers import Tokenizer
 
-from tests.serving.scripted import scripted_server, write_model
+from tests.serving.scripted import ScriptedEngine, scripted_server, write_model
 
 
 @pytest.fixture(scope="session")
@@ -27,3 +28,16 @@ def server_of(folder_of):
 @pytest.fixture
 def server(server_of):
     return server_of("qwen")
+
+
+@pytest.fixture
+def engine(folder_of, monkeypatch):
+    """The scripted engine that an `LLM` gets in this test. Its `folder` is the model to name."""
+    scripted = ScriptedEngine(Tokenizer.from_file(str(folder_of("qwen") / "tokenizer.json")))
+    scripted.folder = str(folder_of("qwen"))
+
+    async def start_engine(config, **options):
+        return scripted.client
+
+    monkeypatch.setattr("moeray.serving.llm.start_engine", start_engine)
+    return scripted

@@ -19,6 +19,7 @@ from moeray.config import EngineConfig
 from moeray.messages import Cancel, Capacity, Logprobs, Report, Stats, Update
 from moeray.serving.app import create_app
 from moeray.serving.settings import ServerSettings
+from tests.serving.samples import BODIES
 
 END = "<|end|>"
 VOCABULARY = 512  # some rows are spare, as in real checkpoints
@@ -179,6 +180,19 @@ def scripted_server(folder, **settings):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@contextlib.contextmanager
+def open_request(server, route, fields):
+    """A client that has sent its request, and reads nothing."""
+    body = json.dumps(BODIES[route] | fields).encode()
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.connect(("127.0.0.1", server.http.base_url.port))
+        client.sendall(
+            b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (route.encode(), len(body), body)
+        )
+        yield
 
 
 def eventually(condition):

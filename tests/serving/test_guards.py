@@ -1,8 +1,6 @@
 """Refusals, limits, and clients that misbehave."""
 
-import contextlib
 import json
-import socket
 
 import anthropic
 import openai
@@ -13,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from moeray.serving import limits
 from tests.serving.bad_requests import bad_requests
 from tests.serving.samples import BODIES, CHAT_TOOL, HELLO
-from tests.serving.scripted import CONTEXT, eventually, scripted_server
+from tests.serving.scripted import CONTEXT, eventually, open_request, scripted_server
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = BODIES
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
@@ -25,19 +23,6 @@ def refusal(server, route, fields, status=400):
     response = server.http.post(route, json=BODIES.get(route, {}) | {"stream": True} | fields)
     assert response.status_code == status, response.text
     return response.json()["error"]["message"]
-
-
-@contextlib.contextmanager
-def open_request(server, route, fields):
-    """A client that has sent its request, and reads nothing."""
-    body = json.dumps(BODIES[route] | fields).encode()
-    with socket.socket() as client:
-        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        client.connect(("127.0.0.1", server.http.base_url.port))
-        client.sendall(
-            b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (route.encode(), len(body), body)
-        )
-        yield
 
 
 @pytest.mark.parametrize(
