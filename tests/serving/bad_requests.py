@@ -25,7 +25,7 @@ SAMPLING = {
     "cache_salt": "a",
 }
 TEXT = [{"type": "text", "text": "Hi"}]
-CALL = {"id": "c", "type": "function", "nan", "null", "function": {"name": "get_weather", "arguments": "{}"}}
+CALL = {"id": "c", "type": "function", "function": {"name": "get_weather", "arguments": "{}"}}
 CHAT = {
     "messages": [
         {"role": "user", "content": TEXT},
@@ -33,7 +33,7 @@ CHAT = {
         {"role": "tool", "tool_call_id": "c", "content": "d"},
     ],
     "tools": [CHAT_TOOL],
-    "tool_choice": {"type": "function", "nan", "null", "function": {"name": "get_weather"}},
+    "tool_choice": {"type": "function", "function": {"name": "get_weather"}},
     "chat_template_kwargs": {"enable_thinking": True},
     "continue_final_message": False,
 }
@@ -62,7 +62,7 @@ RESPONSES = {
         {"type": "function_call_output", "call_id": "c", "output": "d"},
     ],
     "tools": [RESPONSES_TOOL, {"type": "namespace", "name": "n", "tools": [RESPONSES_TOOL]}],
-    "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "nan", "null", "name": "get_weather"}]},
+    "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "get_weather"}]},
     "text": {"format": {"type": "json_schema", "schema": CITY}},
     "previous_response_id": None,
     "top_logprobs": 1,
@@ -80,7 +80,8 @@ REQUESTS = [
     ("/detokenize", {"tokens": [1, 2]}),
 ]
 ODD = [None, True, 0, 1, -1, 2, 20, 2**31, 2**63 - 1, 2**64, -(2**63), 1e-40, 1e-4, 0.5, 100, 1e308, "", " ", "\0"]
-ODD += ["a/b\n\\", "\ud800", "🦜", "function", "nan", "null", "system", "<think>", [], [[]], [None], [{}], [""], {}, {"type": []}]
+ODD += ["a/b\n\\", "\ud800", "🦜", "function", "system", "<think>", [], [[]], [None], [{}], [""], {}, {"type": []}]
+ODD += ["nan", "null", "5"]
 
 
 def places(value, path=()):
