@@ -1,0 +1,40 @@
+"""What the system tests ask of a running server."""
+
+import contextlib
+import json
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+# With these flags a tiny model's reply can go on for as long as a test needs it to.
+LONG_CONTEXT = ("--hf-overrides", '{"max_position_embeddings": 32768}', "--max-model-len", "32768")
+
+
+def complete(url, model, **fields):
+    body = {"model": model, "prompt": [5, 6, 7], "max_tokens": 8, "temperature": 0, "ignore_eos": True} | fields
+    reply = httpx.post(f"{url}/v1/completions", json=body, timeout=300, trust_env=False)
+    assert reply.status_code == 200, reply.text
+    return reply.json()
+
+
+@contextlib.contextmanager
+def endless_stream(server):
+    """Yields the events of a long reply, once the first has come. Leaving closes the connection."""
+    body = {"model": server.model, "prompt": [5], "max_tokens": 32_000, "ignore_eos": True, "stream": True}
+    with httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=120, trust_env=False) as reply:
+        assert reply.status_code == 200
+        events = (json.loads(line[6:]) for line in reply.iter_lines() if line.startswith("data: {"))
+        next(events)
+        yield events
+
+
+def health(server):
+    try:
+        return httpx.get(f"{server.url}/health", trust_env=False).status_code
+    except httpx.TransportError:
+        return None
+
+
+def metric(server, name):
+    families = text_string_to_metric_families(httpx.get(f"{server.url}/metrics", trust_env=False).text)
+    return next(sample.value for family in families for sample in family.samples if sample.name == name)

@@ -1,0 +1,88 @@
+"""`--ray-address`, against a cluster that the test starts and that outlives the servers on it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from moeray.cluster.embedded import EmbeddedCluster
+from tests.servers import Server, wait_for
+from tests.system.calls import complete, health
+
+
+@pytest.fixture(scope="module")
+def address():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_AUTH_MODE", "token")
+        patch.setenv("RAY_AUTH_TOKEN", os.urandom(32).hex())
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # those who join must stay on loopback too
+        cluster = EmbeddedCluster()
+        try:
+            yield cluster.address()
+        finally:
+            cluster.stop()
+
+
+def actors(title=""):
+    """The cluster's actors, which are this process's descendants and no server's."""
+    titles = {}
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            titles[process.pid] = " ".join(process.cmdline())
+    return {pid for pid, found in titles.items() if found.startswith(f"ray::{title}")}
+
+
+def test_server_outlives_its_killed_command_until_replaced_and_then_cleans_up(address, tiny_moe):
+    joining = ("--ray-address", address, "--device", "cpu")
+    others = actors("WorkerActor") | actors("Serve")
+    with Server(tiny_moe.name, *joining, cwd=tiny_moe.parent) as first:
+        choices = complete(first.url, first.model)["choices"]
+        first.stop(signal.SIGKILL)
+        assert complete(first.url, first.model)["choices"] == choices
+    old_workers = actors("WorkerActor") - others
+
+    namesake = Server(tiny_moe, *joining)
+    assert namesake.process.wait(timeout=120) == 1
+    assert "--replace" in namesake.output
+
+    with Server(tiny_moe, *joining, "--replace", "--port", first.url.rpartition(":")[2]) as second:
+        assert second.url == first.url
+        assert complete(second.url, second.model)["choices"] == choices
+        assert len(old_workers) == 1 and not old_workers & actors("WorkerActor")
+        assert second.stop() == 0
+    assert health(second) is None
+    wait_for(lambda: actors("WorkerActor") | actors("Serve") <= others)
+
+
+def test_wrong_token_is_refused(address, tiny_moe):
+    server = Server(tiny_moe, "--ray-address", address, env={"RAY_AUTH_TOKEN": "0" * 64})
+    assert server.process.wait(timeout=120) == 1
+    assert "could not join" in server.output
+
+
+LLM_SCRIPT = """
+import sys
+from moeray import LLM, SamplingParams
+
+def tokens(**options):
+    with LLM(sys.argv[1], device="cpu", **options) as llm:
+        [result] = llm.generate({"prompt_token_ids": [5, 6, 7]}, SamplingParams(temperature=0, ignore_eos=True))
+    return result.outputs[0].token_ids
+
+alone = tokens()
+assert "ray" not in sys.modules
+assert alone == tokens(tensor_parallel_size=2, ray_address=sys.argv[2] or None)
+print(len(alone))
+"""
+
+
+@pytest.mark.parametrize("cluster", ["joined", pytest.param("embedded", marks=pytest.mark.slow)])
+def test_llm_gives_the_same_tokens_on_ray_as_without(address, tiny_moe, cluster):
+    others = actors("WorkerActor")
+    command = [sys.executable, "-c", LLM_SCRIPT, tiny_moe, address if cluster == "joined" else ""]
+    assert int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.split()[-1]) == 16
+    wait_for(lambda: actors("WorkerActor") <= others)
