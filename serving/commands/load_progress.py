@@ -1,11 +1,8 @@
-"""Shows how far an engine is with starting: a bar on a terminal, and a line for each stage in a log."""
+"""Shows how far an engine is with starting: one live line on a terminal, and a line for each stage in a log."""
 
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-
-import rich.console
-import rich.progress
 
 from moeray.messages import Progress
 
@@ -14,39 +11,26 @@ LOG_SECONDS = 5  # between lines about one stage
 
 @contextlib.contextmanager
 def load_progress() -> Iterator[Callable[[Progress], None]]:
-    console = rich.console.Console(stderr=True)
-    if not console.is_terminal:
-        yield ProgressLog(console)
-        return
-    columns = (
-        rich.progress.SpinnerColumn(),
-        rich.progress.TextColumn("{task.description}", markup=False),
-        rich.progress.BarColumn(),
-        rich.progress.TaskProgressColumn(),
-        rich.progress.TimeElapsedColumn(),
-    )
-    with rich.progress.Progress(*columns, console=console, transient=True) as bar:
-        task = bar.add_task("Starting", total=None)
-        began = bar.tasks[0].start_time
+    from rich.console import Console
+    from rich.text import Text
 
-        def show(progress: Progress) -> None:
-            bar.tasks[0].total = progress.total or None  # `update` cannot take a measure away
-            bar.reset(task, description=progress.stage, completed=progress.done)
-            bar.tasks[0].start_time = began
+    console = Console(stderr=True)
+    began = time.monotonic()
+    logged, logged_at = Progress(""), began
 
-        yield show
+    def describe(progress: Progress) -> str:
+        share = f" {progress.done / progress.total:.0%}" if progress.total else ""
+        return f"[{time.monotonic() - began:5.1f} s] {progress.stage}{share}"
 
+    def log(progress: Progress) -> None:
+        nonlocal logged, logged_at
+        same_stage = progress.stage.partition(":")[0] == logged.stage.partition(":")[0]  # details follow a colon
+        if progress != logged and (not same_stage or time.monotonic() - logged_at > LOG_SECONDS):
+            console.out(describe(progress), highlight=False)
+            logged, logged_at = progress, time.monotonic()
 
-class ProgressLog:
-    def __init__(self, console: rich.console.Console) -> None:
-        self._console = console
-        self._began = self._written = time.monotonic()
-        self._last = Progress("")
-
-    def __call__(self, progress: Progress) -> None:
-        now = time.monotonic()
-        same_stage = progress.stage.partition(":")[0] == self._last.stage.partition(":")[0]  # details follow a colon
-        if progress != self._last and (not same_stage or now - self._written > LOG_SECONDS):
-            share = f" {progress.done / progress.total:.0%}" if progress.total else ""
-            self._console.out(f"[{now - self._began:5.1f} s] {progress.stage}{share}", highlight=False)
-            self._last, self._written = progress, now
+    if console.is_terminal:
+        with console.status("Starting") as line:
+            yield lambda progress: line.update(Text(describe(progress)))
+    else:
+        yield log
