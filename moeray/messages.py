@@ -10,6 +10,10 @@ import msgspec
 
 FinishReason = Literal["stop", "length", "error"]
 
+GRAMMAR_PENDING = "the grammar is being compiled"  # the two answers to `Sampling.compile_only`
+GRAMMAR_COMPILED = "the grammar is compiled"
+GRAMMAR_FAILED = "the grammar cannot be followed"  # starts an error that is the request's fault
+
 
 class Thinking(msgspec.Struct, frozen=True):
     """The reasoning that may open an output, between two tokens. A grammar holds only for what follows it."""
@@ -18,6 +22,7 @@ class Thinking(msgspec.Struct, frozen=True):
     end: int
     opened: bool  # the prompt has the start token already
     budget: int | None = None  # the end token is forced after this many tokens of reasoning
+    gap: int | None = None  # a token of layout that may stand between the end token and a grammar's text
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -40,6 +45,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt_logprobs: int | None = None  # the same for prompt tokens; such a sequence takes no prefix hit
     grammar: str | None = None  # in llguidance's format; a stop token can be drawn only where it is complete
     thinking: Thinking | None = None  # set only with a grammar or a budget
+    compile_only: bool = False  # a probe: starts compiling the grammar, and ends at once with an error below
 
 
 class Logprobs(msgspec.Struct, array_like=True):

@@ -1,5 +1,7 @@
 """Why a request failed, in a form that each protocol can put in its own shape."""
 
+from moeray.messages import GRAMMAR_FAILED
+
 
 class RequestError(ValueError):
     """A request that is refused before it runs."""
@@ -13,6 +15,10 @@ class RequestError(ValueError):
 
 class GenerationError(RuntimeError):
     """The engine could not finish a request that it had accepted."""
+
+    @property
+    def status(self) -> int:
+        return 400 if str(self).startswith(GRAMMAR_FAILED) else 500
 
 
 def unsupported(param: str, way_out: str = "leave it out") -> RequestError:

@@ -11,6 +11,7 @@ STOP_STRINGS = 64
 STOP_STRING_CHARS = 1024
 STOP_TOKENS = 64
 GRAMMAR_BYTES = 256 << 10  # a schema, a regex, the choices, or the schemas of the tools that are enforced
+GRAMMAR_SECONDS = 3  # of processor time to compile one; a hundred tools take a tenth of a second
 CACHE_SALT_CHARS = 1024
 TOKENIZE_CHARS = 8 << 20  # a text that is only counted; tokenising takes some 100 bytes of memory for each
 

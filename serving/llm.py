@@ -17,6 +17,7 @@ from moeray.config import EngineConfig
 from moeray.errors import StartupError
 from moeray.messages import Capacity, Progress
 from moeray.serving.errors import RequestError
+from moeray.serving.generation.compile_ahead import compile_ahead
 from moeray.serving.generation.model import PreparedPrompt, ServedModel
 from moeray.serving.generation.reader import Choice
 from moeray.serving.generation.request import Chat, Prompt, Request
@@ -156,8 +157,12 @@ class LLM:
             choices = iter(self._wait(self._fold(prepared, lambda choice: advance())))
         return [request_output(self._model, [next(choices) for _ in range(own.n)]) for own in each]
 
+    async def _begin(self, prompts: list[PreparedPrompt]) -> Generation:
+        await compile_ahead(self._engine, prompts)
+        return Generation(self._engine, self._model, prompts)
+
     async def _fold(self, prompts: list[PreparedPrompt], on_finish: Callable[[Choice], None]) -> list[Choice]:
-        generation = Generation(self._engine, self._model, prompts)
+        generation = await self._begin(prompts)
         try:
             await generation.complete(on_finish)
         finally:
@@ -168,7 +173,7 @@ class LLM:
         pieces: queue.SimpleQueue[StreamOutput | None] = queue.SimpleQueue()
 
         async def run() -> None:
-            generation = Generation(self._engine, self._model, [prompt])
+            generation = await self._begin([prompt])
             try:
                 async for deltas in generation:
                     for delta in deltas:

@@ -1,10 +1,12 @@
 """Writes structured outputs and enforced tool calls as one llguidance grammar, and refuses one that cannot compile."""
 
 import json
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
 
+from moeray.grammar_compiler import Compiled, GrammarCompiler
 from moeray.serving import limits
 from moeray.serving.errors import RequestError
 from moeray.serving.generation.request import Chat, Tool
@@ -16,34 +18,49 @@ from moeray.serving.text.tokenizer import Tokenizer
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 
 
+class Grammar(NamedTuple):
+    source: str  # in Lark's syntax
+    compile_seconds: float
+
+
 class GrammarWriter:
-    def __init__(self, tokenizer: Tokenizer, tool_format: ToolFormat | None) -> None:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, tool_format: ToolFormat | None) -> None:
         self._tokenizer = tokenizer
         self._form = tool_format
+        self._compiler = GrammarCompiler(folder / "tokenizer.json")
 
-    def write(self, shape: StructuredOutputsParams | None, field: str, chat: Chat | None, thinks: bool) -> str:
+    def write(self, shape: StructuredOutputsParams | None, field: str, chat: Chat | None) -> Grammar:
         """The grammar of an answer that has `shape` (which the client calls `field`), or is calls to `chat`'s tools."""
-        rules = {}
+        rules: dict[str, str] = {}
         choices = []
         if shape is not None:
-            rules["answer"] = _shape(shape, field)
-            _check(f"start: {rules['answer']}", field)
+            rules |= _shape(shape, field)
             choices = ["answer"]
         if chat is not None and chat.offers_tools and self._form is not None:
             if shape is None:
-                rules["answer"] = self._free_text(self._form)
+                rules |= {"answer": "TEXT", "TEXT": self._free_text(self._form)}
             choices = [] if chat.tool_choice == "required" else ["answer"]
             if tools := [tool for tool in chat.tools if chat.allowed_tools is None or tool.name in chat.allowed_tools]:
                 rules |= self._calls(self._form, tools, chat)
                 may_speak_first = choices and shape is None and self._form.opener_required
                 choices.append("answer? calls" if may_speak_first else "calls")
-        gap = r"/\n{1,2}/? " if thinks else ""
-        lark = "\n".join([f"start: {gap}({' | '.join(choices)})", *(f"{name}: {rule}" for name, rule in rules.items())])
-        return _check(lark, "tools" if "calls" in rules else field)
+        lark = "\n".join([f"start: {' | '.join(choices)}", *(f"{name}: {rule}" for name, rule in rules.items())])
+        return self._checked(lark, [field] * (shape is not None) + ["tools"] * ("calls" in rules or shape is None))
+
+    def _checked(self, lark: str, fields: list[str]) -> Grammar:
+        compiled = Compiled(None, f"it has {len(lark.encode())} bytes, and the limit is {limits.GRAMMAR_BYTES}")
+        if len(lark.encode()) <= limits.GRAMMAR_BYTES:
+            compiled = self._compiler.compile(lark)
+        if compiled.seconds > limits.GRAMMAR_SECONDS:
+            compiled = Compiled(None, f"it takes more than {limits.GRAMMAR_SECONDS} s to compile; make it simpler")
+        if compiled.start is None:
+            raise RequestError(f"the grammar of {' and '.join(fields)} cannot be enforced: {compiled.error}", fields[0])
+        return Grammar(lark, compiled.seconds)
 
     def _free_text(self, form: ToolFormat) -> str:
-        """Any text that is not the start of a call. A regex never matches an added token, and so no opener."""
-        return rf"/\s*[^\s\{form.bare}](?s:.*)/" if form.bare else "/(?s:.+)/"
+        """Any text that the parser would not take for a call."""
+        text = rf"/\s*[^\s\{form.bare}](?s:.*)/" if form.bare else "/(?s:.+)/"
+        return f"{text} & ~(/(?s:.*)/ ({' | '.join(map(_literal, form.openers))}) /(?s:.*)/)"
 
     def _calls(self, form: ToolFormat, tools: list[Tool], chat: Chat) -> dict[str, str]:
         rules = {}
@@ -70,19 +87,22 @@ class GrammarWriter:
         return _literal(text) if token is None else f"<[{token}]>"
 
 
-def _shape(shape: StructuredOutputsParams, field: str) -> str:
+def _shape(shape: StructuredOutputsParams, field: str) -> dict[str, str]:
+    """The rule `answer`, and any that it needs."""
     if shape.regex is not None:
         from llguidance import regex_to_lark
 
-        return f"/{regex_to_lark(shape.regex, '')}/" if shape.regex else '""'
+        return {"answer": f"/{regex_to_lark(shape.regex, '')}/" if shape.regex else '""'}
     if shape.choice is not None:
         if not shape.choice:
             raise RequestError(f"{field} has no choices; give at least one", field)
-        return " | ".join(json.dumps(choice, ensure_ascii=False) for choice in shape.choice)
+        choices = [json.dumps(choice, ensure_ascii=False) for choice in shape.choice]
+        return {"answer": "CHOICE", "CHOICE": " | ".join(choices)}  # as one lexeme, for which there is no limit of 2000
     if shape.json is None:
-        return _json({"type": "object"})
+        return {"answer": _json({"type": "object"})}
     try:
-        return _json(msgspec.json.decode(shape.json, type=dict) if isinstance(shape.json, str) else shape.json)
+        schema = msgspec.json.decode(shape.json, type=dict) if isinstance(shape.json, str) else shape.json
+        return {"answer": _json(schema)}
     except (ValueError, TypeError, RecursionError) as error:
         raise RequestError(f"the schema in {field} is not a JSON object: {error}", field) from error
 
@@ -94,15 +114,3 @@ def _json(schema: dict[str, Any], lenient: bool = False) -> str:
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False) if text else ""
-
-
-def _check(lark: str, field: str) -> str:
-    from llguidance import LLMatcher, LLParserLimits
-
-    if (size := len(lark.encode())) > limits.GRAMMAR_BYTES:
-        raise RequestError(f"{field} makes a grammar of {size} bytes, and the limit is {limits.GRAMMAR_BYTES}", field)
-    grammar = LLMatcher.grammar_from_lark(lark)
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LLParserLimits(verbose_errors=False))
-    if failed:
-        raise RequestError(f"{field} cannot be enforced: {messages[0].strip()[:500]}", field)
-    return grammar

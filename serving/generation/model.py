@@ -4,6 +4,7 @@ import operator
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from moeray.config import EngineConfig
 from moeray.hub import model_folder
@@ -12,7 +13,7 @@ from moeray.serving import limits
 from moeray.serving.errors import RequestError
 from moeray.serving.generation.conversation import ChatRenderer
 from moeray.serving.generation.defaults import ModelDefaults
-from moeray.serving.generation.grammars import GrammarWriter
+from moeray.serving.generation.grammars import Grammar, GrammarWriter
 from moeray.serving.generation.request import Chat, Prompt, Request
 from moeray.serving.parsing import reasoning
 from moeray.serving.parsing.tool_formats import tool_format
@@ -32,6 +33,7 @@ class PreparedPrompt:
     sampling: Sampling
     chat: Chat | None
     reasoning_opened: bool | None  # None if the reply cannot have reasoning
+    compile_seconds: float  # what its grammar took here
 
 
 class ServedModel:
@@ -50,6 +52,7 @@ class ServedModel:
             if (end := self._tokenizer.token_id(self._tokenizer.named_tokens.get("eos_token", ""))) is not None:
                 self.end_tokens.add(end)
 
+        self._tokenizer_folder = folder
         source = template.source if template else ""
         self._reasons = reasoning.model_reasons(source, settings.reasoning_parser)
         form = tool_format(source, settings.tool_call_parser)
@@ -65,6 +68,10 @@ class ServedModel:
         if self._tokenizer is None:
             raise RequestError("text needs a tokenizer; give prompt_token_ids, or leave out skip_tokenizer_init")
         return self._tokenizer
+
+    @cached_property
+    def grammar_writer(self) -> GrammarWriter:
+        return GrammarWriter(self._tokenizer_folder, self.tokenizer, self.tool_format)
 
     def render(self, chat: Chat) -> str:
         if self._renderer is None:
@@ -84,12 +91,9 @@ class ServedModel:
             raise RequestError(f"cache_salt is longer than {limits.CACHE_SALT_CHARS} characters", "cache_salt")
         if params.stop_strings and not self.has_tokenizer:
             raise RequestError("stop strings need a tokenizer; use stop_token_ids", "stop")
-        grammars: dict[bool, str | None] = {}
-        return [self._prepare(request, prompt, capacity, grammars) for prompt in request.prompts]
+        return [self._prepare(request, prompt, capacity) for prompt in request.prompts]
 
-    def _prepare(
-        self, request: Request, prompt: Prompt, capacity: Capacity, grammars: dict[bool, str | None]
-    ) -> PreparedPrompt:
+    def _prepare(self, request: Request, prompt: Prompt, capacity: Capacity) -> PreparedPrompt:
         chat = prompt if isinstance(prompt, Chat) else None
         text = self.render(prompt) if isinstance(prompt, Chat) else prompt
         tokens = self._tokens(text, request.add_special_tokens and not chat, capacity, "messages" if chat else "prompt")
@@ -99,12 +103,10 @@ class ServedModel:
             opened = text.rstrip().endswith(reasoning.START)
             if not opened and (chat.continue_final_message or text.rstrip().endswith(reasoning.END)):
                 opened = None
-        thinks = opened is not None
-        if chat or thinks not in grammars:  # the plain prompts of a batch share one
-            grammars[thinks] = self._grammar(request, chat, thinks)
-        thinking = self._thinking(request.params, opened, grammars[thinks], capacity)
-        sampling = self._sampling(request.params, len(tokens), capacity, grammars[thinks], thinking)
-        return PreparedPrompt(request, tokens, sampling, chat, opened)
+        grammar, seconds = self._grammar(request, chat) or (None, 0.0)
+        thinking = self._thinking(request.params, opened, grammar, capacity)
+        sampling = self._sampling(request.params, len(tokens), capacity, grammar, thinking)
+        return PreparedPrompt(request, tokens, sampling, chat, opened, seconds)
 
     def _tokens(self, prompt: str | list[int], add_special_tokens: bool, capacity: Capacity, field: str) -> list[int]:
         limit, whole = capacity.max_model_len, True
@@ -123,15 +125,14 @@ class ServedModel:
             )
         return check_token_ids(prompt, capacity.vocab_size, field)
 
-    def _grammar(self, request: Request, chat: Chat | None, thinks: bool) -> str | None:
+    def _grammar(self, request: Request, chat: Chat | None) -> Grammar | None:
         params = request.params
         if params.structured_outputs is None and not (chat and chat.enforces_calls):
             return None
         for name in ("ignore_eos", "min_tokens"):
             if getattr(params, name):
                 raise RequestError(f"{name} cannot be used with a grammar, which decides where the reply ends", name)
-        writer = GrammarWriter(self.tokenizer, self.tool_format)
-        return writer.write(params.structured_outputs, request.format_field, chat, thinks)
+        return self.grammar_writer.write(params.structured_outputs, request.format_field, chat)
 
     def _thinking(
         self, params: SamplingParams, opened: bool | None, grammar: str | None, capacity: Capacity
@@ -141,7 +142,9 @@ class ServedModel:
             return None
         start, end = self.tokenizer.token_id(reasoning.START), self.tokenizer.token_id(reasoning.END)
         if start is not None and end is not None:
-            return Thinking(start, end, opened, None if budget is None else min(budget, capacity.max_model_len))
+            gap = self.tokenizer.encode(reasoning.GAP, add_special_tokens=False)
+            budget = None if budget is None else int(min(budget, capacity.max_model_len))
+            return Thinking(start, end, opened, budget, gap[0] if len(gap) == 1 else None)
         if budget is not None or opened:
             raise RequestError(
                 f"a thinking budget, or thinking before a grammar, needs {reasoning.END} to be one token, "

@@ -98,7 +98,7 @@ class Delivery:
             response = Response(wire.encode(whole), 200, {"x-request-id": self.reply.id}, "application/json")
         except GenerationError as error:
             self.outcome = "failed"
-            response = error_response(RequestError(str(error), status=500), scope)
+            response = error_response(RequestError(str(error), status=error.status), scope)
         await response(scope, receive, send)
 
 

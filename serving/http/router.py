@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from starlette.requests import Request as HttpRequest
@@ -11,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from moeray.cluster.client import EngineClient
 from moeray.serving.errors import RequestError
+from moeray.serving.generation.compile_ahead import compile_ahead
 from moeray.serving.generation.model import PreparedPrompt, ServedModel
 from moeray.serving.generation.request import Request
 from moeray.serving.generation.run import Generation
@@ -63,6 +65,8 @@ class Router:
         self._settings = settings
         self._log = RequestLog(settings.request_log, settings.request_log_text) if settings.request_log else None
         self._sequences = 0  # running or queued
+        self._compilers = ThreadPoolExecutor(4, "moeray-grammar")  # apart, so slow grammars hold up no plain prompt
+        _ = model.grammar_writer  # made now, as that would stall every stream later
 
     async def receive(self, http: HttpRequest) -> Received:
         arrived_at = time.monotonic()
@@ -96,8 +100,12 @@ class Router:
         """`read` and `reply_for` are a protocol's two halves. `on_finish` runs before the reply's last byte."""
         self._check_room(1)  # before the costly part
         body, request = await received.compute(read, received.json)
-        received.small &= not request.needs_grammar
-        prompts = await received.compute(self.model.prepare, request, self.engine.capacity)
+        if request.needs_grammar:
+            preparing = self._compilers.submit(self.model.prepare, request, self.engine.capacity)
+            prompts = await asyncio.wrap_future(preparing)
+            await compile_ahead(self.engine, prompts)
+        else:
+            prompts = await received.compute(self.model.prepare, request, self.engine.capacity)
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
             generation = self._start(prompts)

@@ -6,6 +6,7 @@ from moeray.errors import StartupError
 from moeray.serving.parsing.markers import MarkerSearch, Trimmer
 
 START, END = "<think>", "</think>"
+GAP = "\n\n"  # what models write between the end and the answer
 _PARSER_NAMES = ("qwen3", "deepseek_r1", "deepseek_v3")  # vLLM's names for this one format
 
 

@@ -16,7 +16,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 from moeray.cluster.client import EngineClient
 from moeray.config import EngineConfig
-from moeray.messages import Cancel, Capacity, Logprobs, Report, Stats, Update
+from moeray.messages import GRAMMAR_COMPILED, GRAMMAR_PENDING, Capacity, Logprobs, Report, Stats, Submit, Update
 from moeray.serving.app import create_app
 from moeray.serving.settings import ServerSettings
 from tests.serving.samples import BODIES
@@ -100,6 +100,7 @@ class ScriptedEngine:
 
     def reset(self):
         self.submits = []
+        self.probes = self.pending_probes = 0
         self.say("Hello there")
 
     def say(self, script, per_step=1, then="stop", cached=0):
@@ -117,7 +118,11 @@ class ScriptedEngine:
 
     def send(self, orders):
         for order in orders:
-            if not isinstance(order, Cancel):
+            if isinstance(order, Submit) and order.sampling.compile_only:
+                self.probes += 1
+                answer = GRAMMAR_PENDING if self.probes <= self.pending_probes else GRAMMAR_COMPILED
+                self.client.deliver(Report([Update(order.id, [], "error", error=answer)], Stats()))
+            elif isinstance(order, Submit):
                 self.submits.append(order)
                 self.live[order.id] = asyncio.create_task(self._recite(order))
             elif task := self.live.pop(order.id, None):

@@ -77,3 +77,10 @@ def test_a_keyword_that_no_grammar_expresses_is_refused_only_for_a_strict_tool(s
     for strict, status in ((False, 200), (True, 400)):
         body = {"messages": HELLO, "tools": [{"function": function | {"strict": strict}}], "tool_choice": "required"}
         assert server.http.post("/v1/chat/completions", json=body).status_code == status
+
+
+def test_a_request_with_a_slow_grammar_waits_until_the_workers_have_compiled_it(server):
+    server.engine.pending_probes = 2
+    words = [f"word {number * 7919}" for number in range(5000)]
+    assert allowed_by(server, guided_choice=words)(words[-1])
+    assert (server.engine.probes, len(server.engine.submits)) == (3, 1)

@@ -42,6 +42,7 @@ def refusal(server, route, fields, status=400):
         ({"stop": "a" * 1025}, "1024"),
         ({"structured_outputs": {"json": BROKEN_SCHEMA}}, "structured_outputs"),
         ({"structured_outputs": {"regex": "(a"}}, "structured_outputs"),
+        ({"structured_outputs": {"json": {"$ref": "#"}}}, "no text fits it"),
         ({"structured_outputs": {"choice": []}}, "structured_outputs"),
         ({"structured_outputs": {"grammar": "root ::= 1"}}, "structured_outputs.grammar"),
         ({"guided_json": {"enum": ["a" * limits.GRAMMAR_BYTES]}}, str(limits.GRAMMAR_BYTES)),

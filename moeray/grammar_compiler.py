@@ -1,0 +1,61 @@
+"""Compiles grammars for one tokenizer. Routers and workers use the same code, so what a router passes can run."""
+
+import functools
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+CACHED = 64  # grammars; an agent sends the same one with every turn
+
+
+class Compiled(NamedTuple):
+    start: "LLMatcher | None"  # copy it before feeding it
+    error: str = ""
+    seconds: float = 0.0  # of processor time
+
+
+class GrammarCompiler:
+    """Making one holds the GIL for up to a second. `compile` lets go of it, and any thread may call that."""
+
+    def __init__(self, tokenizer_file: Path) -> None:
+        self.compile = functools.lru_cache(CACHED)(self._compile)
+        self.size = 0  # tokens; a mask has one more bit, which is for no token
+        self._vocabulary: LLTokenizer | None = None
+        self._failure = ""
+        try:
+            self._load(tokenizer_file)
+        except (OSError, ValueError) as error:  # the model can still serve everything else
+            self._failure = f"llguidance cannot use {tokenizer_file.name} ({error})"
+
+    def _load(self, tokenizer_file: Path) -> None:
+        tokenizer = msgspec.json.decode(tokenizer_file.read_text("utf-8-sig"))
+        from llguidance import LLTokenizer
+
+        # Each sequence has stop tokens of its own, so the end token that llguidance demands is a made-up one.
+        added = tokenizer.setdefault("added_tokens", [])
+        self.size = max([len(tokenizer["model"]["vocab"]), *(token["id"] + 1 for token in added)])
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        added.append({"id": self.size, "content": "<|end of grammar|>", "special": True} | flags)
+        self._vocabulary = LLTokenizer(msgspec.json.encode(tokenizer).decode(), eos_token=self.size)
+
+    def _compile(self, grammar: str) -> Compiled:
+        if self._vocabulary is None:
+            return Compiled(None, self._failure)
+        from llguidance import LLMatcher, LLParserLimits
+
+        began = time.thread_time()
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher.compute_bitmask()  # finds a grammar that no text can start
+        if matcher.is_error():
+            return Compiled(None, cause(matcher))
+        return Compiled(matcher, seconds=time.thread_time() - began)
+
+
+def cause(matcher: "LLMatcher") -> str:
+    line = matcher.get_error().strip().partition("\n")[0][:300]
+    return "no text fits it" if line.startswith("NoExtension") else line

@@ -1,0 +1,24 @@
+"""Keeps a slow grammar from holding up a step: its request waits here until the workers have compiled it."""
+
+import asyncio
+
+from moeray.cluster.client import EngineClient
+from moeray.messages import GRAMMAR_PENDING, Sampling
+from moeray.serving.generation.model import PreparedPrompt
+
+_QUICK_SECONDS = 0.005  # about one step, behind whose forward pass a quicker compile is hidden
+
+
+async def compile_ahead(engine: EngineClient, prompts: list[PreparedPrompt]) -> None:
+    slow = {prompt.sampling.grammar: prompt for prompt in prompts if prompt.compile_seconds > _QUICK_SECONDS}
+    for grammar, prompt in slow.items():
+        while await _is_pending(engine, grammar, prompt.request.priority):
+            await asyncio.sleep(prompt.compile_seconds / 3)
+
+
+async def _is_pending(engine: EngineClient, grammar: str | None, priority: int) -> bool:
+    probe = engine.submit([0], Sampling(max_tokens=1, grammar=grammar, compile_only=True), priority=priority)
+    try:
+        return (await anext(probe))[-1].error == GRAMMAR_PENDING
+    finally:
+        probe.cancel()
