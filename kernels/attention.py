@@ -1,0 +1,167 @@
+"""Causal attention over a paged cache."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from moeray.kernels.attention_plan import AttentionPlan, Geometry
+from moeray.kernels.launch import kernel, launch, release_next, wait_for_inputs
+from moeray.kernels.platform import platform_of
+from moeray.kernels.tiles import Tiles
+
+QUERIES_AT_ONCE = 512  # bounds the reference's mask
+
+
+def attend_reference(
+    queries: Tensor,
+    cache: Tensor,
+    page_table: Tensor,
+    rows: Tensor,
+    positions: Tensor,
+    plan: AttentionPlan,
+    scale: float,
+) -> Tensor:
+    out, page_size, places, first = torch.zeros_like(queries), cache.shape[3], positions.tolist(), 0
+    live_rows, counts = rows[positions >= 0].unique_consecutive(return_counts=True)
+    for row, count in zip(live_rows.tolist(), counts.tolist(), strict=True):
+        pages = cache[page_table[row, : places[first + count - 1] // page_size + 1]]
+        keys, values = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None]
+        for start in range(first, first + count, QUERIES_AT_ONCE):
+            tokens = slice(start, min(start + QUERIES_AT_ONCE, first + count))
+            length = places[tokens.stop - 1] + 1
+            visible = None if count == 1 else torch.arange(length, device=rows.device) <= positions[tokens, None]
+            out[tokens] = torch.nn.functional.scaled_dot_product_attention(
+                queries[None, tokens].transpose(1, 2), keys[:, :, :length], values[:, :, :length], visible,
+                scale=scale, enable_gqa=True,
+            )[0].transpose(0, 1)  # fmt: skip
+        first += count
+    return out
+
+
+@kernel(attend_reference)
+def attend(
+    queries: Tensor,
+    cache: Tensor,
+    page_table: Tensor,
+    rows: Tensor,
+    positions: Tensor,
+    plan: AttentionPlan,
+    scale: float,
+) -> Tensor:
+    """softmax(scale * q K^T) V for `queries` [tokens, heads, D], each over its row's keys up to its own position.
+
+    `cache` is [pages, 2, kv_heads, page_size, D] and `page_table` [rows, pages of a sequence]. A sequence's tokens are
+    adjacent, and padding comes last; what padding tokens get is undefined. The kernels read `plan`, and the reference
+    the `rows` and `positions` that it was made from.
+    """
+    (_, heads, width), (_, _, kv_heads, page_size, _) = queries.shape, cache.shape
+    geometry, platform = Geometry(heads, kv_heads, width, page_size, cache.dtype), platform_of(queries.device)
+    out, block_d = queries.new_empty(queries.shape), triton.next_power_of_2(width)
+
+    def run(pieces: Tensor, into: Tensor, log_sums: Tensor | None, tiles: Tiles) -> None:
+        entries = TensorDescriptor.from_tensor(cache.view(-1, width), [tiles["BLOCK_N"], block_d])
+        launch(
+            _attend, (len(pieces) * kv_heads,), into, log_sums, queries, entries, page_table, pieces,
+            scale * math.log2(math.e), page_table.stride(0), QUERY_STRIDE=queries.stride(0), KV_HEADS=kv_heads,
+            GROUP=geometry.group, D=width, PAGE=page_size, BLOCK_D=block_d,
+            **{name: value for name, value in tiles.items() if name != "programs_each"},
+        )  # fmt: skip
+
+    if len(plan.tiles):
+        run(plan.tiles, out, None, geometry.tiles(platform))
+    if len(plan.splits):
+        partials = queries.new_empty(len(plan.splits), heads, width, dtype=torch.float32)
+        log_sums = partials.new_empty(len(plan.splits), heads)
+        run(plan.splits, partials, log_sums, geometry.tiles(platform, len(plan.merges)))
+        block, warps = (128, 8) if len(plan.merges) <= 2 else (8, 1)
+        launch(
+            _merge, (len(plan.merges), heads), out, partials, log_sums, plan.merges,
+            HEADS=heads, D=width, BLOCK_S=block, BLOCK_D=block_d, num_warps=warps,
+        )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _visit_keys(
+    state: tuple, query: tl.tensor, last_key: tl.tensor, entries: tl.tensor, pages: tl.tensor, kv_head: tl.tensor,
+    start: tl.tensor, stop: tl.tensor, scale: float, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """Carries the running softmax over keys [start, stop). Without `last_key`, every query sees all of them."""
+    total, highest, mass = state
+    for first in range(start, stop, BLOCK_N):
+        entry = (tl.load(pages + first // PAGE) * 2 * KV_HEADS + kv_head) * PAGE + first % PAGE
+        scores = tl.dot(query, entries.load([entry, 0]).T, input_precision="ieee")
+        if last_key is not None:
+            scores = tl.where(first + tl.arange(0, BLOCK_N)[None, :] <= last_key[:, None], scores, -float("inf"))
+        raised = tl.maximum(highest, tl.max(scores, 1) * scale)
+        weights, decay = tl.exp2(scores * scale - raised[:, None]), tl.exp2(highest - raised)
+        values = entries.load([entry + KV_HEADS * PAGE, 0])
+        total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
+        highest, mass = raised, mass * decay + tl.sum(weights, 1)
+    return total, highest, mass
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def _attend(
+    out: tl.tensor, log_sums: tl.tensor, queries: tl.tensor, entries: tl.tensor, page_table: tl.tensor,
+    pieces: tl.tensor, scale: float, table_stride: int, QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """One piece for one KV head. The tile's rows are the piece's tokens times the heads that share that KV head."""
+    release_next(OVERLAP)
+    index, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    piece = pieces + 5 * index
+    first, count, row = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
+    start, stop = tl.load(piece + 3), tl.load(piece + 4)
+    wait_for_inputs(OVERLAP)
+    if count == 0:
+        return
+
+    token, head = tl.arange(0, BLOCK_M) // GROUP, kv_head * GROUP + tl.arange(0, BLOCK_M) % GROUP
+    column = tl.arange(0, BLOCK_D)[None, :]
+    inside = (token < count)[:, None] & (column < D)
+    query = tl.load(queries + ((first + token).to(tl.int64) * QUERY_STRIDE + head * D)[:, None] + column, inside, 0.0)
+    mass = tl.zeros((BLOCK_M,), tl.float32)
+    state = (tl.zeros((BLOCK_M, BLOCK_D), tl.float32), mass - float("inf"), mass)
+    pages = page_table + row * table_stride
+    if log_sums is None:  # splits are short, and a second loop would drain their pipeline
+        seen_by_all = (stop - count + 1) // BLOCK_N * BLOCK_N
+        state = _visit_keys(state, query, None, entries, pages, kv_head, 0, seen_by_all, scale, KV_HEADS, PAGE, BLOCK_N)
+        start = seen_by_all
+    last_key = stop - count + token
+    state = _visit_keys(state, query, last_key, entries, pages, kv_head, start, stop, scale, KV_HEADS, PAGE, BLOCK_N)
+
+    total, highest, mass = state
+    target = ((first if log_sums is None else index) + token).to(tl.int64) * KV_HEADS * GROUP + head
+    tl.store(out + target[:, None] * D + column, total * (1.0 / mass)[:, None], inside)
+    if log_sums is not None:
+        tl.store(log_sums + target, highest + tl.log2(mass), token < count)
+
+
+@triton.jit
+def _merge(
+    out: tl.tensor, partials: tl.tensor, log_sums: tl.tensor, merges: tl.tensor, HEADS: tl.constexpr, D: tl.constexpr,
+    BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    release_next(OVERLAP)
+    merge, head = merges + 3 * tl.program_id(0), tl.program_id(1)
+    token, first, count = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)
+    column = tl.arange(0, BLOCK_D)
+    wait_for_inputs(OVERLAP)
+    total, highest, mass = tl.zeros((BLOCK_D,), tl.float32), -float("inf"), 0.0
+    for start in range(0, count, BLOCK_S):
+        split = start + tl.arange(0, BLOCK_S)
+        at = (first + split) * HEADS + head
+        sums = tl.load(log_sums + at, split < count, -float("inf"))
+        parts = tl.load(partials + at[:, None] * D + column, (split < count)[:, None] & (column < D), 0.0)
+        raised = tl.maximum(highest, tl.max(sums))
+        weights, decay = tl.exp2(sums - raised), tl.exp2(highest - raised)
+        total = total * decay + tl.sum(parts * weights[:, None], 0)
+        highest, mass = raised, mass * decay + tl.sum(weights)
+    if count > 0:
+        tl.store(out + (token * HEADS + head) * D + column, total / mass, column < D)

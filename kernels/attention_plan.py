@@ -1,0 +1,110 @@
+"""Cuts a step's attention into pieces of work, once on the host for all layers.
+
+A piece is (first token, tokens, row, key start, key stop); its last token attends to the keys before `key stop`. A
+sequence with several new tokens is cut into *tiles* of tokens. One with a single new token is cut into *splits* of its
+keys, so that even one sequence fills the GPU, and a *merge* (token, first split, splits) joins them. Unused entries are
+zeros, which lets one CUDA graph serve every step that fits its `PlanSize`.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from moeray.kernels.platform import Platform
+from moeray.kernels.tiles import Tiles, tile_table
+
+PIECE_FIELDS, MERGE_FIELDS = 5, 3
+
+
+class AttentionPlan(NamedTuple):
+    tiles: Tensor
+    splits: Tensor
+    merges: Tensor
+
+
+class PlanSize(NamedTuple):
+    """Upper bounds on a step."""
+
+    tokens: int
+    singles: int  # sequences with one new token
+    chunks: int  # sequences with more
+
+
+class Geometry(NamedTuple):
+    """One rank's attention."""
+
+    heads: int
+    kv_heads: int
+    width: int
+    page_size: int
+    dtype: torch.dtype
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    def tiles(self, platform: Platform, singles: int = 0) -> Tiles:
+        """For chunks; or, given their number, for single tokens, with the `programs_each` processor should get."""
+        rows, stages = triton.next_power_of_2(self.group), 3 if self.dtype.itemsize * self.width <= 256 else 1
+        tiles = {"BLOCK_N": min(self.page_size, 64), "num_warps": 4, "num_stages": stages}
+        if not singles:
+            return tile_table(platform).get("attention", *self, default=tiles | {"BLOCK_M": max(rows, 64)})
+        default = tiles | {"BLOCK_M": max(rows, 16), "programs_each": 2}
+        return tile_table(platform).get("split_attention", *self, "few" if singles <= 8 else "many", default=default)
+
+
+def plan_attention(
+    rows: np.ndarray, counts: np.ndarray, lengths: np.ndarray, size: PlanSize, geometry: Geometry, platform: Platform
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The arrays of an `AttentionPlan`, where `rows[i]` reaches `lengths[i]` tokens by computing `counts[i]` of them."""
+    firsts = np.cumsum(counts) - counts
+    single = counts == 1 if size.singles else np.zeros(len(counts), bool)
+    tiles = _tiles(firsts[~single], rows[~single], counts[~single], lengths[~single], size, geometry, platform)
+    return tiles, *_splits(firsts[single], rows[single], lengths[single], size, geometry, platform)
+
+
+def _tiles(
+    firsts: np.ndarray, rows: np.ndarray, counts: np.ndarray, lengths: np.ndarray,
+    size: PlanSize, geometry: Geometry, platform: Platform,
+) -> np.ndarray:  # fmt: skip
+    if not size.chunks:
+        return np.zeros((0, PIECE_FIELDS), np.int32)
+    height = geometry.tiles(platform)["BLOCK_M"] // geometry.group
+    owner, index = enumerate_runs(-(-counts // height))
+    tokens = np.minimum(counts[owner] - index * height, height)
+    stops = (lengths - counts)[owner] + index * height + tokens
+    tiles = np.stack([firsts[owner] + index * height, tokens, rows[owner], 0 * stops, stops], axis=1)
+    return _padded(tiles[np.argsort(-stops)], size.tokens // height + size.chunks)  # longest first: the tail is short
+
+
+def _splits(
+    tokens: np.ndarray, rows: np.ndarray, lengths: np.ndarray, size: PlanSize, geometry: Geometry, platform: Platform
+) -> tuple[np.ndarray, np.ndarray]:
+    if not size.singles:
+        return np.zeros((0, PIECE_FIELDS), np.int32), np.zeros((0, MERGE_FIELDS), np.int32)
+    tiles = geometry.tiles(platform, size.singles)
+    keys, wanted = tiles["BLOCK_N"], max(tiles["programs_each"] * platform.processors // geometry.kv_heads, 1)
+    order = np.argsort(-lengths)
+    tokens, rows, lengths = tokens[order], rows[order], lengths[order]
+    blocks = -(-lengths // keys)
+    parts = np.clip(blocks * wanted // max(blocks.sum(), 1), 1, blocks)  # each gets its share of the programs
+    owner, index = enumerate_runs(parts)
+    starts, stops = ((index + end) * blocks[owner] // parts[owner] * keys for end in (0, 1))
+    splits = np.stack([tokens[owner], np.ones_like(owner), rows[owner], starts, np.minimum(stops, lengths[owner])], 1)
+    merges = np.stack([tokens, np.cumsum(parts) - parts, parts], axis=1)
+    return _padded(splits, wanted + size.singles - 1), _padded(merges, size.singles)
+
+
+def enumerate_runs(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For runs of these lengths laid end to end: each element's run, and its index inside that run."""
+    run = np.repeat(np.arange(len(lengths)), lengths)
+    return run, np.arange(len(run)) - (np.cumsum(lengths) - lengths)[run]
+
+
+def _padded(entries: np.ndarray, room: int) -> np.ndarray:
+    padded = np.zeros((room, entries.shape[1]), np.int32)
+    padded[: len(entries)] = entries
+    return padded

@@ -1,0 +1,42 @@
+"""The experts of a mixture-of-experts layer."""
+
+import torch
+from torch import Tensor
+
+from moeray.kernels.launch import kernel
+from moeray.kernels.linear import linear_reference
+from moeray.kernels.matmul import matmul, rows_in_tile
+from moeray.kernels.matrix import Matrix
+from moeray.kernels.matvec import matvec, mix_matvec
+from moeray.kernels.permute import mix, permute
+
+# Up to here tokens seldom share an expert, so sorting them saves less than it costs.
+UNSORTED_TOKENS = 2
+
+
+def run_experts_reference(x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+    chosen, slots = experts.flatten().sort(stable=True)
+    reached, loads = chosen.unique_consecutive(return_counts=True)
+    tokens = slots // experts.shape[1]
+    outputs = [
+        linear_reference(linear_reference(rows, gate_up.of_expert(expert), is_gated=True), down.of_expert(expert))
+        if expert >= 0
+        else torch.zeros_like(rows)
+        for expert, rows in zip(reached.tolist(), x[tokens].split(loads.tolist()), strict=True)
+    ]
+    weighted = torch.cat(outputs) * weights.flatten()[slots, None]
+    return weighted.new_zeros(x.shape).index_add_(0, tokens, weighted).to(x.dtype)
+
+
+@kernel(run_experts_reference)
+def run_experts(x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+    """For each token of x [tokens, H], the sum of weight * down[e] (silu(gate[e] x) * up[e] x) over its experts e.
+
+    `experts` and `weights` are [tokens, top_k], and expert -1 adds nothing. `gate_up` is [E, 2 * I, H] with the gate
+    first, and `down` is [E, H, I].
+    """
+    if len(x) <= UNSORTED_TOKENS:
+        return mix_matvec(matvec(x, gate_up, is_gated=True, experts=experts), down, experts, weights)
+    count = len(down.values)
+    order = permute(experts, count, rows_in_tile(experts.numel() / count, gate_up))
+    return mix(matmul(matmul(x, gate_up, is_gated=True, order=order), down, order=order), experts, weights)

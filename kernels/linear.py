@@ -1,0 +1,57 @@
+"""Dense products."""
+
+import torch
+from torch import Tensor
+
+from moeray.kernels.activation import swiglu, swiglu_reference
+from moeray.kernels.launch import kernel
+from moeray.kernels.matmul import matmul
+from moeray.kernels.matrix import Matrix
+from moeray.kernels.matvec import matvec
+from moeray.kernels.norm import Norm, add_norm, add_norm_reference
+
+
+def linear_reference(x: Tensor, matrix: Matrix, is_gated: bool = False, dtype: torch.dtype | None = None) -> Tensor:
+    out = torch.nn.functional.linear(x, matrix.dequantized(x.dtype))
+    return (swiglu_reference(out) if is_gated else out).to(dtype or x.dtype)
+
+
+@kernel(linear_reference)
+def linear(x: Tensor, matrix: Matrix, is_gated: bool = False, dtype: torch.dtype | None = None) -> Tensor:
+    """x [tokens, K] times `matrix` [N, K] transposed; if `is_gated`, silu(gate) * up of the result's two halves."""
+    if len(x) == 1:
+        return matvec(x, matrix, is_gated=is_gated, dtype=dtype)
+    if matrix.scales is not None:
+        return matmul(x, matrix, is_gated=is_gated, dtype=dtype)
+    out = torch.mm(x, matrix.values.T) if dtype in (None, x.dtype) else torch.mm(x, matrix.values.T, out_dtype=dtype)
+    return swiglu(out) if is_gated else out
+
+
+def norm_linear_reference(
+    branch: Tensor,
+    residual: Tensor,
+    norm: Norm,
+    matrix: Matrix,
+    is_gated: bool = False,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    normed, summed = add_norm_reference(branch, residual, norm)
+    return linear_reference(normed, matrix, is_gated, dtype), normed, summed
+
+
+@kernel(norm_linear_reference)
+def norm_linear(
+    branch: Tensor,
+    residual: Tensor,
+    norm: Norm,
+    matrix: Matrix,
+    is_gated: bool = False,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`add_norm`, then `linear`: (product, normed, new residual). For one token it is one launch."""
+    if len(branch) > 1:
+        normed, summed = add_norm(branch, residual, norm)
+        return linear(normed, matrix, is_gated, dtype), normed, summed
+    normed, summed = torch.empty_like(branch), torch.empty_like(branch)
+    out = matvec(branch, matrix, is_gated=is_gated, dtype=dtype, norming=(residual, norm, normed, summed))
+    return out, normed, summed

@@ -1,0 +1,133 @@
+"""The tiled matrix product: grouped over experts, or dense with block-FP8 weights."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from moeray.kernels.activation import gated
+from moeray.kernels.launch import launch, release_next, wait_for_inputs
+from moeray.kernels.matrix import Matrix
+from moeray.kernels.permute import Permutation
+from moeray.kernels.platform import platform_of
+from moeray.kernels.quantize import quantize
+from moeray.kernels.tiles import Tiles, tile_table
+
+
+def rows_in_tile(rows: float, matrix: Matrix) -> int:
+    """The tile height for a matrix that meets about this many rows: tall enough to read its weights only once."""
+    case = min(max(triton.next_power_of_2(int(1.4 * rows)), 16), 256)
+    default = {"BLOCK_M": min(case, 128 if matrix.values.itemsize == 2 else 64)}
+    table, shape = tile_table(platform_of(matrix.values.device)), "x".join(map(str, matrix.values.shape))
+    return table.get("height", matrix.values.dtype, shape, case, default=default)["BLOCK_M"]
+
+
+def matmul(
+    x: Tensor,
+    matrix: Matrix,
+    *,
+    is_gated: bool = False,
+    dtype: torch.dtype | None = None,
+    order: Permutation | None = None,
+) -> Tensor:
+    """x [rows, K] times `matrix` transposed; if `is_gated`, silu(gate) * up of the matrix's two halves.
+
+    With an `order`, the gated product takes tokens and gives slots sorted by expert, and the plain one takes those and
+    puts each slot back in its place.
+    """
+    (weight_rows, columns), gathers = matrix.values.shape[-2:], order is not None and is_gated
+    outputs = weight_rows // 2 if is_gated else weight_rows
+    out = x.new_empty(len(x) if order is None else len(order.slots), outputs, dtype=dtype)
+    x, x_scales = (x, None) if matrix.scales is None else quantize(x, matrix.block[1])
+
+    block_m = rows_in_tile(len(x), matrix) if order is None else order.block_size
+    tiles = dict(_tiles(matrix, block_m, is_gated))
+    block_n, block_k, programs_each = tiles["BLOCK_N"], tiles["BLOCK_K"], tiles.pop("programs_each")
+    programs = (triton.cdiv(len(x), block_m) if order is None else len(order.blocks)) * triton.cdiv(outputs, block_n)
+    if programs_each:
+        programs = min(programs, programs_each * platform_of(x.device).processors)
+    launch(
+        _matmul, (programs,), out, x if gathers else TensorDescriptor.from_tensor(x, [block_m, block_k]), x_scales,
+        TensorDescriptor.from_tensor(matrix.values.view(-1, columns), [block_n, block_k]), matrix.scales,
+        *(order[:3] if order else [None] * 3), len(x), N=outputs, K=columns, SCALE_N=matrix.block[0],
+        TOP_K=order.top_k if order else 1, GATED=is_gated, GATHER=gathers, PERSISTENT=programs_each > 0,
+        BLOCK_M=block_m, STAGES=tiles["num_stages"], **tiles,
+    )  # fmt: skip
+    return out
+
+
+def _tiles(matrix: Matrix, block_m: int, is_gated: bool) -> Tiles:
+    values, platform = matrix.values, platform_of(matrix.values.device)
+    block_n = 64 if is_gated or block_m <= 32 else 128
+    block_k = (256 if block_m <= 32 else 128) // values.itemsize
+    if matrix.scales is not None:  # a tile lies inside one block
+        block_n, block_k = min(block_n, matrix.block[0]), matrix.block[1]
+    stage_bytes = (block_m + block_n * (2 if is_gated else 1)) * block_k * values.itemsize
+    stages = max(2, min(4, platform.shared_memory // 2 // stage_bytes))
+    warps = 8 if block_m >= 128 else 4
+    default = {"BLOCK_N": block_n, "BLOCK_K": block_k, "num_warps": warps, "num_stages": stages, "programs_each": 0}
+    shape, block = "x".join(map(str, values.shape)), "x".join(map(str, matrix.block))
+    name = "gated_matmul" if is_gated else "matmul"
+    return tile_table(platform).get(name, values.dtype, shape, block, block_m, default=default)
+
+
+@triton.jit
+def _accumulate(
+    total: tl.tensor, x: tl.tensor, weights: tl.tensor, x_scale: tl.tensor, weight_scale: tl.tensor, SWAP: tl.constexpr
+) -> tl.tensor:
+    left, right = (weights, x.T) if SWAP else (x, weights.T)
+    if x_scale is None:
+        total = tl.dot(left, right, total, input_precision="ieee")
+    else:  # each block is summed apart: tensor cores add FP8 products in low precision
+        total += tl.dot(left, right) * tl.expand_dims(x_scale * tl.load(weight_scale), 0 if SWAP else 1)
+    return total
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _matmul(
+    out: tl.tensor, x: tl.tensor, x_scales: tl.tensor, values: tl.tensor, scales: tl.tensor, slots: tl.tensor,
+    blocks: tl.tensor, block_count: tl.tensor, rows: int, N: tl.constexpr, K: tl.constexpr, SCALE_N: tl.constexpr,
+    TOP_K: tl.constexpr, GATED: tl.constexpr, GATHER: tl.constexpr, PERSISTENT: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    SWAP: tl.constexpr = BLOCK_M < 64  # Hopper's tensor cores want 64 rows on the left, so the weights go there
+    STEPS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
+    ACROSS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    wait_for_inputs(OVERLAP)
+    release_next(OVERLAP)
+    down = tl.cdiv(rows, BLOCK_M) if blocks is None else tl.load(block_count)
+    for tile in tl.range(tl.program_id(0), down * ACROSS, tl.num_programs(0), flatten=PERSISTENT):
+        if blocks is None:
+            block, across = tl.swizzle2d(tile // ACROSS, tile % ACROSS, down, ACROSS, 16)
+            expert, start, stop = 0, block * BLOCK_M, rows
+        else:
+            entry, across = blocks + 3 * (tile // ACROSS), tile % ACROSS
+            expert, start, stop = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+        first = expert * (2 * N if GATED else N) + across * BLOCK_N
+        source = tl.minimum(start + tl.arange(0, BLOCK_M), stop - 1)
+        if GATHER:
+            source = tl.load(slots + source) // TOP_K
+
+        total = tl.zeros((BLOCK_N, BLOCK_M) if SWAP else (BLOCK_M, BLOCK_N), tl.float32)
+        up_total = tl.zeros_like(total)
+        for step in tl.range(STEPS, num_stages=STAGES):
+            if GATHER:
+                column = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+                piece = tl.load(x + source[:, None] * K + column, (column < K) | (K % BLOCK_K == 0), 0.0)
+            else:
+                piece = x.load([start, step * BLOCK_K])
+            x_scale = None if scales is None else tl.load(x_scales + source * STEPS + step)
+            scale = None if scales is None else scales + first // SCALE_N * STEPS + step
+            total = _accumulate(total, piece, values.load([first, step * BLOCK_K]), x_scale, scale, SWAP)
+            if GATED:
+                scale = None if scales is None else scales + (first + N) // SCALE_N * STEPS + step
+                up_total = _accumulate(up_total, piece, values.load([first + N, step * BLOCK_K]), x_scale, scale, SWAP)
+
+        if GATED:
+            total = gated(total, up_total)
+        result = total.to(out.dtype.element_ty)
+        row, output = start + tl.arange(0, BLOCK_M), across * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+        target = row if blocks is None or GATHER else tl.load(slots + row, row < stop, 0)
+        inside = (row < stop)[:, None] & (output < N)
+        tl.store(out + target.to(tl.int64)[:, None] * N + output, result.T if SWAP else result, inside)

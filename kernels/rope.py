@@ -1,0 +1,94 @@
+"""Query and key normalisation, rotary positions and the KV write, in one pass."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moeray.kernels.launch import kernel, launch, release_next, wait_for_inputs
+from moeray.kernels.norm import Norm, rms_norm_reference
+
+
+def rotate_and_store_reference(
+    qkv: Tensor, cache: Tensor, positions: Tensor, slots: Tensor, angles: Tensor, head_norm: Norm | None
+) -> Tensor:
+    _, _, kv_heads, page_size, width = cache.shape
+    heads = qkv.view(len(qkv), -1, width)
+    turned, query_heads = heads[:, :-kv_heads], heads.shape[1] - 2 * kv_heads
+    if head_norm is not None:
+        gains = torch.cat([head_norm.weight[0].expand(query_heads, -1), head_norm.weight[1].expand(kv_heads, -1)])
+        turned = rms_norm_reference(turned, gains, head_norm.eps)
+    cos, sin = angles[positions, None].chunk(2, dim=-1)
+    low, high = turned.chunk(2, dim=-1)
+    heads[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    live = positions >= 0
+    written = slots[live]
+    keys_values = heads[live, query_heads:].nan_to_num(0, 0, 0)
+    cache[written // page_size, :, :, written % page_size] = keys_values.unflatten(1, (2, kv_heads))
+    return heads[:, :query_heads]
+
+
+@kernel(rotate_and_store_reference)
+def rotate_and_store(
+    qkv: Tensor, cache: Tensor, positions: Tensor, slots: Tensor, angles: Tensor, head_norm: Norm | None
+) -> Tensor:
+    """Returns the rotated queries [tokens, heads, D], a view of `qkv`, and writes keys and values to the cache.
+
+    `qkv` is [tokens, (heads + 2 * kv_heads) * D] and `cache` [pages, 2, kv_heads, page_size, D]. A slot is
+    page * page_size + offset; a token with a negative position writes nothing. `angles` [positions, D] holds cosines,
+    then sines. `head_norm.weight` [2, D] is for queries, then keys.
+
+    What is not finite is stored as 0. Attention reads whole tiles and gives stale entries a weight of 0, so a NaN left
+    in a page would spoil the next sequence to own it.
+    """
+    _, _, kv_heads, page_size, width = cache.shape
+    heads, block = qkv.view(len(qkv), -1, width), 8
+    query_heads = heads.shape[1] - 2 * kv_heads
+    gains, eps = head_norm[:2] if head_norm else (None, 0.0)
+    launch(
+        _rotate_and_store, (len(qkv) * triton.cdiv(heads.shape[1], block),), qkv, cache, positions, slots, angles, gains,
+        eps, HEADS=query_heads, KV_HEADS=kv_heads, D=width, PAGE=page_size, BLOCK_H=block,
+        BLOCK_D=triton.next_power_of_2(width // 2), num_warps=2,
+    )  # fmt: skip
+    return heads[:, :query_heads]
+
+
+@triton.jit
+def _finite(x: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(x.to(tl.float32)) < float("inf"), x, tl.zeros_like(x))
+
+
+@triton.jit
+def _rotate_and_store(
+    qkv: tl.tensor, cache: tl.tensor, positions: tl.tensor, slots: tl.tensor, angles: tl.tensor, gains: tl.tensor,
+    eps: float, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    ALL_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
+    HALF: tl.constexpr = D // 2
+    release_next(OVERLAP)
+    blocks = tl.cdiv(ALL_HEADS, BLOCK_H)
+    token = (tl.program_id(0) // blocks).to(tl.int64)
+    head = tl.program_id(0) % blocks * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+    column = tl.arange(0, BLOCK_D)[None, :]
+    position, slot = tl.load(positions + token), tl.load(slots + token).to(tl.int64)
+    inside = (head < ALL_HEADS) & (column < HALF) & (position >= 0)
+    turns = head < HEADS + KV_HEADS
+    angle = angles + position * D + column + head * 0
+    cos, sin = tl.load(angle, inside & turns, 1.0), tl.load(angle + HALF, inside & turns, 0.0)
+    if gains is not None:
+        gain = gains + (head >= HEADS) * D + column
+        low_gain, high_gain = tl.load(gain, inside & turns, 1.0), tl.load(gain + HALF, inside & turns, 1.0)
+    wait_for_inputs(OVERLAP)
+
+    at = qkv + (token * ALL_HEADS + head) * D + column
+    low, high = tl.load(at, inside, 0.0).to(tl.float32), tl.load(at + HALF, inside, 0.0).to(tl.float32)
+    if gains is not None:
+        inverse_rms = tl.where(turns, tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / D + eps), 1.0)
+        low, high = low * inverse_rms * low_gain, high * inverse_rms * high_gain
+    low, high = (low * cos - high * sin).to(qkv.dtype.element_ty), (high * cos + low * sin).to(qkv.dtype.element_ty)
+    tl.store(at, low, inside & (head < HEADS))
+    tl.store(at + HALF, high, inside & (head < HEADS))
+    entry = cache + ((slot // PAGE * 2 * KV_HEADS + head - HEADS) * PAGE + slot % PAGE) * D + column
+    tl.store(entry, _finite(low), inside & (head >= HEADS))
+    tl.store(entry + HALF, _finite(high), inside & (head >= HEADS))
