@@ -1,0 +1,1 @@
+"""How ranks exchange tensors: NCCL on GPUs, Gloo on CPUs."""

@@ -1,0 +1,41 @@
+"""The collectives that layers use."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+class Group(Protocol):
+    """Tensors are contiguous, and every rank makes the same calls in the same order."""
+
+    rank: int
+    size: int
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum over ranks, identical on each. It may overwrite `x`."""
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """[size, *x.shape]"""
+
+    def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Sends the next `sent[r]` rows of `x` to each rank r, and returns the `received[r]` rows from each."""
+
+
+class Alone:
+    rank, size = 0, 1
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return x[None]
+
+    def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        return x
+
+
+def smallest(group: Group, value: int, device: torch.device) -> int:
+    """The lowest of the ranks' values. No rank returns before all have called it."""
+    return int(group.all_gather(torch.tensor([value], device=device)).min())

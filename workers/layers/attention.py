@@ -1,0 +1,50 @@
+"""Grouped-query attention, cut across ranks by head."""
+
+from torch import Tensor
+
+from moeray.kernels.attention import attend
+from moeray.kernels.attention_plan import Geometry
+from moeray.kernels.linear import linear, norm_linear
+from moeray.kernels.norm import Norm
+from moeray.kernels.rope import rotate_and_store
+from moeray.workers.batch import Batch
+from moeray.workers.checkpoint import ModelConfig
+from moeray.workers.layers.rotary import head_width
+from moeray.workers.layers.shard import Shard
+from moeray.workers.weights import Piece
+
+
+class Attention:
+    def __init__(
+        self, shard: Shard, name: str, config: ModelConfig, angles: Tensor, *, head_norm: bool = False,
+        scale: float | None = None,
+    ) -> None:  # fmt: skip
+        weights, hidden, width = shard.weights, config.hidden_size, head_width(config)
+        heads = shard.share(config.num_attention_heads, "attention heads")
+        kv_heads = shard.share(config.num_key_value_heads, "key-value heads", replicable=True)
+        self.group, self.angles, self.scale = shard.group, angles, scale or width**-0.5
+        self.cache = shard.kv.declare(Geometry(len(heads), len(kv_heads), width, shard.kv.page_size, weights.dtype))
+
+        queries, keys = (range(own.start * width, own.stop * width) for own in (heads, kv_heads))
+        query_size, key_size = config.num_attention_heads * width, config.num_key_value_heads * width
+        inputs = [("q_proj", query_size, queries), ("k_proj", key_size, keys), ("v_proj", key_size, keys)]
+        self.qkv = weights.matrix([Piece.of(f"{name}.{part}", (size, hidden), own) for part, size, own in inputs])
+        self.out = weights.matrix([Piece.of(f"{name}.o_proj", (hidden, query_size), columns=queries)])
+
+        self.qkv_bias = self.out_bias = self.head_norm = None
+        if getattr(config, "attention_bias", False):
+            self.qkv_bias = weights.vectors([(f"{name}.{part}.bias", size, own) for part, size, own in inputs])
+            self.out_bias = weights.vectors([(f"{name}.o_proj.bias", hidden, range(hidden))])
+        if head_norm:
+            gains = weights.vectors([(f"{name}.{part}_norm.weight", width, range(width)) for part in "qk"])
+            self.head_norm = Norm(gains.view(2, width), config.rms_norm_eps)
+
+    def __call__(self, branch: Tensor, residual: Tensor, norm: Norm, batch: Batch) -> tuple[Tensor, Tensor]:
+        qkv, _, residual = norm_linear(branch, residual, norm, self.qkv)
+        if self.qkv_bias is not None:
+            qkv += self.qkv_bias
+        pages = self.cache.pages
+        queries = rotate_and_store(qkv, pages, batch.positions, batch.slots, self.angles, self.head_norm)
+        heads = attend(queries, pages, batch.page_table, batch.rows, batch.positions, batch.plan, self.scale)
+        out = self.group.all_reduce(linear(heads.flatten(1), self.out))
+        return out if self.out_bias is None else out + self.out_bias, residual

@@ -1,0 +1,93 @@
+"""The stack that every model shares: embedding, pre-norm blocks, final norm and output head."""
+
+import copy
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from moeray.errors import StartupError
+from moeray.kernels.linear import linear
+from moeray.kernels.matrix import Matrix
+from moeray.kernels.norm import Norm, add_norm
+from moeray.workers.batch import Batch
+from moeray.workers.checkpoint import ModelConfig
+from moeray.workers.layers.rotary import rotary_angles
+from moeray.workers.layers.shard import Shard
+from moeray.workers.weights import Piece
+
+# From (the last branch, the residual stream, its norm, the batch) to (its own branch, the stream with the last added).
+# A layer is handed its norm so that it can fuse the addition and the norm into its first product.
+Layer = Callable[[Tensor, Tensor, Norm, Batch], tuple[Tensor, Tensor]]
+# From (the block's name, its index, the rotary angles) to its attention and its feed-forward layer.
+BlockMaker = Callable[[str, int, Tensor], tuple[Layer, Layer]]
+
+
+class Multipliers(NamedTuple):
+    embedding: float = 1.0
+    branch: float = 1.0
+    logits: float = 1.0
+
+
+class Decoder:
+    def __init__(self, shard: Shard, config: ModelConfig, block: BlockMaker, scale: Multipliers | None = None) -> None:
+        _refuse_unsupported(config, shard.max_model_len)
+        self.group, self.vocab_size, self.scale = shard.group, config.vocab_size, scale or Multipliers()
+        weights, shape = shard.weights, (config.vocab_size, config.hidden_size)
+        angles = rotary_angles(config, shard.max_model_len, weights.device)
+
+        def norm(name: str) -> Norm:
+            return shard.norm(name, config.hidden_size, config.rms_norm_eps, self.scale.branch)
+
+        self.embedding = weights.matrix([Piece.of("model.embed_tokens", shape)], quantizable=False).values
+        self.layers: list[tuple[Layer, Norm]] = []
+        for index in range(config.num_hidden_layers):
+            name = f"model.layers.{index}"
+            norms = norm(f"{name}.input_layernorm"), norm(f"{name}.post_attention_layernorm")
+            self.layers += zip(block(name, index, angles), norms, strict=True)
+        self.norm = norm("model.norm")
+
+        self.head_share = -(-self.vocab_size // self.group.size)
+        own = range(self.vocab_size)[self.group.rank * self.head_share :][: self.head_share]
+        if config.tie_word_embeddings:
+            self.head = Matrix(self.embedding[own.start : own.stop])
+        else:
+            self.head = weights.matrix([Piece.of("lm_head", shape, own)], quantizable=False)
+
+    def __call__(self, token_ids: Tensor, batch: Batch) -> Tensor:
+        """The hidden state of each token, [tokens, hidden], after the final norm."""
+        residual = torch.embedding(self.embedding, token_ids)
+        if self.scale.embedding != 1:
+            residual *= self.scale.embedding
+        branch = torch.zeros_like(residual)
+        for layer, norm in self.layers:
+            branch, residual = layer(branch, residual, norm, batch)
+        return add_norm(branch, residual, self.norm)[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocabulary] in float32, bit-identical on every rank."""
+        logits = linear(hidden, self.head, dtype=torch.float32)
+        if self.group.size > 1:
+            shares = self.group.all_gather(pad(logits, (0, self.head_share - logits.shape[1])))
+            logits = shares.transpose(0, 1).flatten(1)[:, : self.vocab_size].contiguous()
+        return logits if self.scale.logits == 1 else logits.mul_(self.scale.logits)
+
+    def one_of_each(self) -> "Decoder":
+        """This model with one layer of each kind: it launches the same kernels, in a fraction of the time."""
+        short = copy.copy(self)
+        short.layers = list({type(layer): (layer, norm) for layer, norm in self.layers}.values())
+        return short
+
+
+def _refuse_unsupported(config: ModelConfig, max_model_len: int) -> None:
+    window = getattr(config, "sliding_window", None)
+    if window and window < max_model_len:
+        raise StartupError(
+            f"sliding-window attention is not supported; use --max-model-len {window}, the window's size"
+        )
+    if config.hidden_act != "silu":
+        raise StartupError(
+            f"the activation {config.hidden_act!r} is not supported; use a model whose hidden_act is silu"
+        )

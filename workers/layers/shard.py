@@ -1,0 +1,35 @@
+"""What a layer needs in order to build its part of the model."""
+
+from dataclasses import dataclass
+
+from moeray.errors import StartupError
+from moeray.kernels.norm import Norm
+from moeray.workers.collectives.group import Group
+from moeray.workers.kv import PagedKV
+from moeray.workers.weights import Weights
+
+
+@dataclass(frozen=True)
+class Shard:
+    weights: Weights
+    kv: PagedKV
+    group: Group
+    expert_parallel: bool
+    max_model_len: int
+
+    def share(self, count: int, what: str, replicable: bool = False) -> range:
+        """This rank's part of `count` things. If `replicable`, several ranks may hold the same one."""
+
+        def divides(ranks: int) -> bool:
+            return count % ranks == 0 or (replicable and ranks % count == 0)
+
+        rank, size = self.group.rank, self.group.size
+        if not divides(size):
+            *most, last = (str(ranks) for ranks in range(1, max(size, 8) + 1) if divides(ranks))
+            sizes = f"{', '.join(most)} or {last}" if most else last
+            raise StartupError(f"{count} {what} do not divide over {size} ranks; use --tensor-parallel-size {sizes}")
+        start = rank * count // size
+        return range(start, start + max(count // size, 1))
+
+    def norm(self, name: str, width: int, eps: float, branch_scale: float = 1.0) -> Norm:
+        return Norm(self.weights.vectors([(f"{name}.weight", width, range(width))]), eps, branch_scale)

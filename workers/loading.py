@@ -1,0 +1,76 @@
+"""Fills a rank's weights, from a checkpoint or at random."""
+
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from moeray.errors import StartupError
+from moeray.messages import Progress
+from moeray.workers.weights import Read, Weights
+
+READERS = 8
+COPY_BYTES = 32 << 20  # bounds the pinned memory that a reader holds
+# Stored by some exporters and never needed: a table that follows from the config, and the copy of a tied embedding.
+REDUNDANT = ("rotary_emb.inv_freq", "lm_head.weight")
+RANDOM_SCALE, RANDOM_FP8_RANGE = 0.01, 64
+
+
+def load(weights: Weights, report: Callable[[Progress], None]) -> None:
+    if weights.stored is None:
+        _fill_randomly(weights)
+        return
+    stored = weights.stored
+    _check(weights.shapes, stored)
+    with ThreadPoolExecutor(READERS) as pool:
+        for done, _ in enumerate(pool.map(lambda read: _copy(read, stored[read.name]), weights.reads), 1):
+            report(Progress("Loading weights", done, len(weights.reads)))
+
+
+def _check(shapes: dict[str, tuple[int, ...]], stored: dict[str, Any]) -> None:
+    advice = "the weights do not match config.json and --hf-overrides"
+    missing = [name for name in shapes if name not in stored]
+    unused = [name for name in stored if name not in shapes and not name.endswith(REDUNDANT)]
+    for problem, names in ("lacks", missing), ("has unused", unused):
+        if names:
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            raise StartupError(f"the checkpoint {problem} tensors {', '.join(names[:3])}{more}; {advice}")
+    for name, shape in shapes.items():
+        if tuple(stored[name].get_shape()) != shape:
+            raise StartupError(f"{name} has shape {stored[name].get_shape()} where {list(shape)} is due; {advice}")
+        if stored[name].get_dtype().startswith("F8") and f"{name}_scale_inv" not in shapes:
+            raise StartupError(f"{name} is stored in FP8, which is not supported for this tensor or without scales")
+
+
+def _copy(read: Read, stored: Any) -> None:
+    if read.repeats:
+        source = stored[:].repeat_interleave(read.repeats[0], -2).repeat_interleave(read.repeats[1], -1)[read.part]
+    else:
+        source = stored[read.part]
+    target = read.target[read.place]
+    if not target.is_cuda:
+        target.copy_(source)
+        return
+    # Readers fault pages in side by side. Straight from the mapped file, the driver would copy one tensor at a time.
+    rows = max(COPY_BYTES // source[0].nbytes, 1)
+    for into, part in zip(target.split(rows), source.split(rows), strict=True):
+        into.copy_(torch.empty(part.shape, dtype=into.dtype, pin_memory=True).copy_(part))
+
+
+def _fill_randomly(weights: Weights) -> None:
+    """Embeddings N(0, 1), other matrices N(0, 0.01^2), norms 1: tokens then reach the experts evenly."""
+    generator = torch.Generator(weights.device)
+    for name, tensor in weights.tensors.items():
+        generator.manual_seed(zlib.crc32(name.encode()))  # what ranks replicate comes out the same on each
+        if name.endswith("scale_inv"):
+            tensor.fill_(RANDOM_SCALE / RANDOM_FP8_RANGE)
+        elif tensor.dtype == torch.float8_e4m3fn:
+            for part in tensor.split(16):
+                values = torch.empty_like(part, dtype=torch.bfloat16).normal_(0, RANDOM_FP8_RANGE, generator=generator)
+                part.copy_(values.clamp_(-448, 448))
+        elif tensor.dim() > 1:
+            tensor.normal_(0, 1 if "embed_tokens" in name else RANDOM_SCALE, generator=generator)
+        else:
+            tensor.fill_(0 if name.endswith("bias") else 1)

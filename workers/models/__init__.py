@@ -1,0 +1,32 @@
+"""The model families, by the architecture that config.json names. A family is one file and one line here."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from moeray.errors import StartupError
+from moeray.workers.checkpoint import ModelConfig
+from moeray.workers.layers.decoder import Decoder
+from moeray.workers.layers.shard import Shard
+from moeray.workers.models import granite_moe, llama, mixtral, qwen3
+
+
+class Family(NamedTuple):
+    model_type: str  # names transformers' config class
+    build: Callable[[Shard, ModelConfig], Decoder]
+
+
+FAMILIES = {
+    "GraniteMoeForCausalLM": Family("granitemoe", granite_moe.build),
+    "LlamaForCausalLM": Family("llama", llama.build),
+    "MixtralForCausalLM": Family("mixtral", mixtral.build),
+    "Qwen3ForCausalLM": Family("qwen3", qwen3.build),
+    "Qwen3MoeForCausalLM": Family("qwen3_moe", qwen3.build),
+}
+
+
+def family_of(fields: dict[str, Any]) -> Family:
+    names = fields.get("architectures") or [fields.get("model_type")]
+    for architecture, family in FAMILIES.items():
+        if architecture in names or family.model_type in names:
+            return family
+    raise StartupError(f"the architecture {names[0]} is not supported; use a model of one of {', '.join(FAMILIES)}")

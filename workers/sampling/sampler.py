@@ -1,0 +1,92 @@
+"""Draws each step's tokens. They go straight into the row table, and reach the host later."""
+
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+from torch import Tensor
+
+from moeray.config import EngineConfig
+from moeray.kernels.filters import find_cutoffs
+from moeray.kernels.sampling import draw, scramble
+from moeray.messages import Admission, StepResult
+from moeray.workers.layers.decoder import Decoder
+from moeray.workers.rows import RowTable, Work
+from moeray.workers.sampling.bias import Bias
+from moeray.workers.sampling.logprobs import LogprobReporter
+from moeray.workers.sampling.penalties import Penalties
+from moeray.workers.sampling.pending import PendingStep
+from moeray.workers.sampling.rules import Draws, Rule
+from moeray.workers.transfer import upload
+
+COLDEST = 1e-5  # a lower temperature is greedy; dividing by it could overflow
+UNFILTERED = (0, 1, 0)
+
+
+class Sampler:
+    def __init__(self, config: EngineConfig, model: Decoder, table: RowTable) -> None:
+        rows = len(table.tokens)
+        self.model, self.table = model, table
+        self.rules: list[Rule] = [Penalties(rows), Bias()]
+        self.logprobs = LogprobReporter(table, model.logits)
+        self.settings = np.zeros((rows, 4), np.float32)  # temperature, top-k, top-p, min-p
+        self.keys = np.zeros(rows, np.uint64)
+        self.histories: list[list[int]] = [[] for _ in range(rows)]
+        self.unread = deque[PendingStep]()
+
+    def admit(self, admission: Admission) -> None:
+        row, sampling = admission.row, admission.sampling
+        top_k = sampling.top_k if 0 < sampling.top_k < self.model.vocab_size else 0
+        filters = top_k, sampling.top_p, sampling.min_p
+        self.settings[row] = (sampling.temperature, *filters) if sampling.temperature >= COLDEST else (0, *UNFILTERED)
+        self.keys[row] = scramble(scramble(np.array([sampling.seed]), np.zeros(1)), np.array([sampling.index]))[0]
+        self.histories[row] = list(admission.tokens)
+        for listener in (*self.rules, self.logprobs):
+            listener.admit(admission)
+
+    def sample(self, hidden: Tensor, work: Work) -> PendingStep:
+        prompt_reports = self.logprobs.of_prompts(hidden, work)
+        read_draws = self._draw(hidden, work) if work.draws.any() else lambda: StepResult({}, {}, {}, {})
+
+        def read() -> StepResult:
+            result = read_draws()
+            for row, reports in prompt_reports.items():
+                result.prompt_logprobs[row] = [entry for report in reports for entry in report.read()]
+            self.unread.remove(pending)
+            return result
+
+        pending = PendingStep(hidden.device, read)
+        self.unread.append(pending)
+        return pending
+
+    def _draw(self, hidden: Tensor, work: Work) -> Callable[[], StepResult]:
+        rows, lengths = work.rows[work.draws], work.lengths[work.draws]
+        host_settings, last_tokens = self.settings[rows], np.cumsum(work.counts)[work.draws] - 1
+        last, places, keys, temperatures, settings = upload(
+            hidden.device, last_tokens, self.table.places(rows, lengths),
+            scramble(self.keys[rows], lengths).view(np.int64), host_settings[:, 0], host_settings,
+        )  # fmt: skip
+        logits = self.model.logits(hidden.index_select(0, last))
+        logprobs = self.logprobs.of_outputs(logits, rows)
+        draws = Draws(rows, lengths, self.table.prompt_lengths[rows], self.table.tokens, self._host_tokens, {})
+        for rule in self.rules:
+            rule.apply(logits, draws)
+        cutoffs = find_cutoffs(logits, settings) if (host_settings[:, 1:] != UNFILTERED).any() else None
+        tokens = draw(logits, temperatures, keys, cutoffs)
+        self.table.tokens.view(-1).index_copy_(0, places, tokens)
+
+        read_logprobs = logprobs.report(tokens) if logprobs else dict
+        on_host, histories = tokens.to("cpu", non_blocking=True), [self.histories[row] for row in rows.tolist()]
+
+        def read() -> StepResult:
+            drawn = on_host.tolist()
+            for history, token in zip(histories, drawn, strict=True):
+                history.append(token)
+            return StepResult(dict(zip(rows.tolist(), drawn, strict=True)), read_logprobs(), {}, draws.errors)
+
+        return read
+
+    def _host_tokens(self, row: int) -> list[int]:
+        while self.unread:
+            self.unread[0].result()
+        return self.histories[row]

@@ -1,0 +1,123 @@
+"""From a config to a runner that is ready to serve."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from moeray.config import EngineConfig
+from moeray.errors import StartupError
+from moeray.kernels.platform import Platform
+from moeray.messages import Capacity, Progress
+from moeray.workers import checkpoint, warmup
+from moeray.workers.collectives.group import Group
+from moeray.workers.graphs import graph_sizes
+from moeray.workers.kv import PagedKV
+from moeray.workers.layers.decoder import Decoder
+from moeray.workers.layers.rotary import longest_context
+from moeray.workers.layers.shard import Shard
+from moeray.workers.loading import load
+from moeray.workers.memory import MemoryBudget
+from moeray.workers.models import family_of
+from moeray.workers.rows import RowTable
+from moeray.workers.runner import Runner
+from moeray.workers.sampling.sampler import Sampler
+from moeray.workers.weights import Weights
+
+# The default token budget. A CPU's is small so that a long prompt holds up running streams for a second at most.
+GPU_STEP_TOKENS, CPU_STEP_TOKENS = 8192, 512
+
+
+class Startup:
+    def __init__(self, config: EngineConfig, platform: Platform, group: Group) -> None:
+        self.config, self.platform, self.group = config, platform, group
+        fields = checkpoint.read_fields(config)
+        self.family = family_of(fields)
+        self.model_config = checkpoint.parse_config(self.family.model_type, fields)
+        self.dtype = checkpoint.choose_dtype(config, self.model_config, platform.is_gpu)
+        self.fp8_block = checkpoint.fp8_block(self.model_config)
+        self.max_tokens = config.max_num_batched_tokens or (GPU_STEP_TOKENS if platform.is_gpu else CPU_STEP_TOKENS)
+        self.max_sequences = min(config.max_num_seqs, self.max_tokens)
+        longest = longest_context(self.model_config)
+        self.max_model_len = config.max_model_len or longest
+        if self.max_model_len > longest:
+            raise StartupError(
+                f"--max-model-len {self.max_model_len} is past the model's context of {longest} tokens; "
+                "lower it, or set the model's RoPE scaling with --hf-overrides"
+            )
+        if self.fp8_block and not platform.supports_fp8:
+            raise StartupError(f"the {platform.name} cannot multiply in FP8; use the model's 16-bit checkpoint")
+        if config.block_size < 16 or config.block_size.bit_count() != 1:
+            raise StartupError(f"--block-size {config.block_size} is not supported; use a power of two from 16 up")
+
+    def run(self, report: Callable[[Progress], None]) -> tuple[Runner, Capacity]:
+        budget = MemoryBudget(self.config, self.platform, self.group)
+        # A dry build refuses what cannot work before any weights are downloaded.
+        budget.check_weights(self._build(replace(self.platform, device=torch.device("meta")), None)[1].weights.size)
+        report(Progress("Fetching weights"))
+        runner, weights = self.build(
+            None if self.config.load_format == "dummy" else checkpoint.open_tensors(self.config)
+        )
+        report(Progress("Loading weights"))
+        load(weights, report)
+        try:
+            return runner, self._warm_up(runner, budget, report)
+        except torch.OutOfMemoryError as error:
+            raise budget.refusal(
+                f"beside the weights there is no room for a step of {self.max_tokens} tokens (--max-num-batched-tokens)"
+            ) from error
+
+    def build(self, stored: dict | None) -> tuple[Runner, Weights]:
+        """A runner whose weights are not yet filled and whose cache has one page."""
+        model, shard = self._build(self.platform, stored)
+        shard.kv.allocate(1)
+        table = RowTable(self.platform.device, self.max_sequences, self.max_model_len)
+        return Runner(model, shard.kv, table, Sampler(self.config, model, table)), shard.weights
+
+    def _build(self, platform: Platform, stored: dict | None) -> tuple[Decoder, Shard]:
+        weights = Weights(platform.device, self.dtype, self.fp8_block, stored)
+        kv = PagedKV(platform, self.config.block_size, self.max_sequences, self.max_model_len)
+        shard = Shard(weights, kv, self.group, self.config.enable_expert_parallel, self.max_model_len)
+        return self.family.build(shard, self.model_config), shard
+
+    def _warm_up(self, runner: Runner, budget: MemoryBudget, report: Callable[[Progress], None]) -> Capacity:
+        if not self.platform.is_gpu:
+            capacity = self._capacity(runner.kv, budget)
+            runner.kv.allocate(capacity.pages)
+            return capacity
+        report(Progress("Compiling kernels"))
+        warmup.load_kernels(warmup.compile_kernels(runner, self.max_sequences, self.max_tokens))
+        report(Progress("Measuring memory"))
+        self._rehearse(runner)
+        capacity = self._capacity(runner.kv, budget)
+        report(Progress("Capturing graphs"))
+        runner.graphs = None  # they hold the address of the one-page cache
+        torch.cuda.empty_cache()
+        runner.kv.allocate(capacity.pages)
+        self._rehearse(runner)
+        return capacity
+
+    def _rehearse(self, runner: Runner) -> None:
+        if not self.config.enforce_eager:
+            warmup.capture_graphs(runner, graph_sizes(self.max_sequences, self.max_tokens))
+        warmup.run_largest_step(runner, self.max_sequences, self.max_tokens, self.max_model_len)
+
+    def _capacity(self, kv: PagedKV, budget: MemoryBudget) -> Capacity:
+        pages = self.config.num_gpu_blocks_override or budget.cache_bytes() // kv.page_bytes
+        tokens = pages * kv.page_size
+        if tokens == 0:
+            raise budget.refusal("the weights and one step leave no room for the KV cache")
+        if tokens < (self.config.max_model_len or 0):
+            raise StartupError(
+                f"the KV cache holds {tokens} tokens, fewer than --max-model-len {self.max_model_len}; lower it, leave "
+                "it out to get the longest that fits, or raise --gpu-memory-utilization or --tensor-parallel-size"
+            )
+        return Capacity(
+            pages=pages,
+            page_size=kv.page_size,
+            max_model_len=min(self.max_model_len, tokens),
+            max_num_seqs=self.max_sequences,
+            max_num_batched_tokens=self.max_tokens,
+            vocab_size=self.model_config.vocab_size,
+            device=self.platform.name,
+        )

@@ -1,0 +1,74 @@
+"""Compiles every kernel, captures the graphs, and runs the largest step, so that serving meets nothing new."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from moeray.kernels.attention_plan import PlanSize
+from moeray.kernels.filters import find_cutoffs
+from moeray.kernels.launch import compiling
+from moeray.kernels.sampling import draw
+from moeray.messages import Admission, Sampling, Step
+from moeray.workers.batch import lay_out
+from moeray.workers.graphs import Graphs, graph_sizes
+from moeray.workers.rows import Work
+from moeray.workers.runner import Runner
+
+NO_WORK = Work(*np.zeros((3, 0), np.int64), np.zeros(0, bool))  # every token is padding
+COSTLIEST = Sampling(
+    max_tokens=1, temperature=1, top_k=1, presence_penalty=1, logit_bias={0: 1}, logprobs=20, prompt_logprobs=20
+)
+
+
+@torch.inference_mode()
+def compile_kernels(runner: Runner, max_sequences: int, max_tokens: int) -> list[Any]:
+    """A kernel's variant depends on a step's size only through the power of two that it rounds to."""
+    model = runner.model.one_of_each()
+    larger = [min(1 << power, max_tokens) for power in range(max_tokens.bit_length() + 1)]
+    with compiling() as binaries:
+        for size in graph_sizes(max_sequences, max_tokens) + [PlanSize(tokens, 1, 1) for tokens in larger]:
+            hidden = runner.run_eagerly(model, NO_WORK, size, fixed_shape=True)
+        logits = model.logits(hidden[:1])
+        for cutoffs in None, find_cutoffs(logits, logits):
+            draw(logits, logits, logits.long(), cutoffs)
+    return binaries
+
+
+def load_kernels(binaries: list[Any]) -> None:
+    """Asking for a binary's launcher builds it with the C compiler, which takes about half a second."""
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda binary: binary.run, binaries))
+
+
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()  # one for the process: cuBLAS keeps a workspace for each stream
+
+
+@torch.inference_mode()
+def capture_graphs(runner: Runner, sizes: list[PlanSize]) -> None:
+    embedding, short_model = runner.model.embedding, runner.model.one_of_each()
+    graphs = Graphs(sizes, embedding.new_empty(max(sizes).tokens, embedding.shape[1]))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream()):
+        for size in sorted(sizes, reverse=True):  # largest first, so that the others fit in its memory
+            runner.run_eagerly(short_model, NO_WORK, size, fixed_shape=True)  # cuBLAS and NCCL set up on first use
+            arrays = lay_out(NO_WORK, size, runner.table, runner.kv)
+            graphs.capture(size, arrays, functools.partial(runner.run_model, runner.model))
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    runner.graphs = graphs
+
+
+def run_largest_step(runner: Runner, max_sequences: int, max_tokens: int, max_model_len: int) -> None:
+    """As many tokens and draws as a step can have, all written to page 0."""
+    counts = [min(len(part), max_model_len) for part in np.array_split(np.arange(max_tokens), max_sequences)]
+    rng = np.random.default_rng(0)
+    admissions = [
+        Admission(row, rng.integers(runner.model.vocab_size, size=count).tolist(), count, 0, COSTLIEST)
+        for row, count in enumerate(counts)
+    ]
+    runner.launch(Step(list(range(max_sequences)), counts, admissions)).result()

@@ -1,0 +1,49 @@
+"""One rank of an engine. Ray makes an actor of it; with one rank it also runs without Ray."""
+
+from collections import deque
+from collections.abc import Callable
+
+from moeray.config import EngineConfig
+from moeray.messages import Capacity, Progress, Step, StepLink
+from moeray.workers.collectives import rendezvous as meeting
+from moeray.workers.hardware import choose_platform
+from moeray.workers.sampling.pending import PendingStep
+from moeray.workers.startup import Startup
+
+
+class Worker:
+    def __init__(self, config: EngineConfig, rank: int) -> None:
+        self.config, self.rank = config, rank
+        self._progress = Progress("Reading the config")
+
+    def progress(self) -> Progress:
+        return self._progress
+
+    def open_rendezvous(self, host: str) -> tuple[str, int]:
+        """On rank 0 of several: the address to give to every rank's `load`."""
+        self._store = meeting.open_store(host)
+        return host, self._store.port
+
+    def load(self, rendezvous: tuple[str, int] | None = None, host: str = "127.0.0.1") -> Capacity:
+        """All ranks call it together. `host` is the address at which the others reach this one."""
+        platform = choose_platform(self.config)
+        group = meeting.join(self.config, self.rank, rendezvous, host, platform)
+        self.runner, capacity = Startup(self.config, platform, group).run(self._report)
+        return capacity
+
+    def launch(self, step: Step) -> PendingStep:
+        return self.runner.launch(step)
+
+    def run(self, connect: Callable[[], StepLink]) -> None:
+        """Serves steps for ever. While one runs it polls: blocking on the GPU or on the link would starve the other."""
+        link, in_flight = connect(), deque[PendingStep]()
+        while True:
+            if in_flight and in_flight[0].ready():
+                result = in_flight.popleft().result()
+                if self.rank == 0:
+                    link.send(result)
+            elif step := link.receive(wait=not in_flight):
+                in_flight.append(self.launch(step))
+
+    def _report(self, progress: Progress) -> None:
+        self._progress = progress
