@@ -87,9 +87,9 @@ def attend(
 
 @triton.jit
 def _visit_keys(
-    state: tuple, query: tl.tensor, last_key: tl.tensor, entries: tl.tensor, pages: tl.tensor, kv_head: tl.tensor,
+    state: tl.tuple, query: tl.tensor, last_key: tl.tensor, entries: tl.tensor, pages: tl.tensor, kv_head: tl.tensor,
     start: tl.tensor, stop: tl.tensor, scale: float, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, BLOCK_N: tl.constexpr,
-) -> tuple:  # fmt: skip
+) -> tl.tuple:  # fmt: skip
     """Carries the running softmax over keys [start, stop). Without `last_key`, every query sees all of them."""
     total, highest, mass = state
     for first in range(start, stop, BLOCK_N):

@@ -72,12 +72,13 @@ def _tiles(name: str, matrix: Matrix, outputs: int, copies: int, rows_each: int)
 
 
 @triton.jit
-def _load_rows(rows: tl.tensor, wanted: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr) -> tuple:
+def _load_rows(rows: tl.tensor, wanted: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tuple:
     """Whole rows, given pointers [..., 1] to their starts, as a tuple of [..., BLOCK_K] pieces."""
-    pieces: tuple = ()
+    pieces = ()
     for start in tl.static_range(0, K, BLOCK_K):
         column = start + tl.arange(0, BLOCK_K)
-        pieces += (tl.load(rows + column, wanted & (column < K), 0.0, eviction_policy="evict_first"),)
+        piece = tl.load(rows + column, wanted & (column < K), 0.0, eviction_policy="evict_first")
+        pieces += (piece,)  # type: ignore[assignment]
     return pieces
 
 

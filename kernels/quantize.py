@@ -45,7 +45,7 @@ def _quantize(
 
 
 @triton.jit
-def fit_fp8(rows: tl.tensor) -> tuple:
+def fit_fp8(rows: tl.tensor) -> tl.tuple:
     """Each row divided by the scale that fits it to e4m3's range, and those scales."""
     scale = tl.maximum(tl.max(tl.abs(rows), 1), SMALLEST_RANGE) / FP8_MAX
     return rows * (1.0 / scale)[:, None], scale

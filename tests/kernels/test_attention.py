@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+import torch
+
+from moeray.kernels.attention import attend, attend_reference
+from moeray.kernels.attention_plan import AttentionPlan, Geometry, PlanSize, enumerate_runs, plan_attention
+from moeray.kernels.platform import platform_of
+from tests.devices import DEVICE, HALF, assert_close, needs_gpu
+
+# (new tokens, length with them) for each sequence
+STEPS = {
+    "prompt": [(70, 70)],
+    "one_long_decode": [(1, 700)],
+    "decodes": [(1, 1), (1, 64), (1, 65), (1, 500)],
+    "mixed": [(1, 130), (37, 200), (2, 65), (1, 3), (20, 20)],
+}
+
+
+def check(sequences, geometry, spare):
+    counts, lengths = np.array(sequences).T
+    rows, pages_each = np.arange(len(counts))[::-1], -(-lengths.max() // geometry.page_size)
+    singles, tokens = int((counts == 1).sum()), int(counts.sum())
+    size = PlanSize(tokens + spare, singles + spare, len(counts) - singles + spare)
+    plan = AttentionPlan(*map(torch.tensor, plan_attention(rows, counts, lengths, size, geometry, platform_of(DEVICE))))
+    owner, index = enumerate_runs(counts)
+    token_rows = torch.tensor([*rows[owner], *[0] * spare])
+    positions = torch.tensor([*((lengths - counts)[owner] + index), *[-1] * spare])
+
+    heads, kv_heads, width, page_size, dtype = geometry
+    cache = torch.randn(len(rows) * pages_each, 2, kv_heads, page_size, width, dtype=dtype)
+    page_table = torch.randperm(len(cache), dtype=torch.int32).view(len(rows), -1)
+    queries = torch.randn(size.tokens, heads + 2 * kv_heads, width, dtype=dtype)[:, :heads]
+    arguments = page_table, token_rows, positions, plan, 2 * width**-0.5
+    actual, expected = attend(queries, cache, *arguments), attend_reference(queries.float(), cache.float(), *arguments)
+    for sequence, expected_sequence in zip(
+        actual[:tokens].split([*counts]), expected[:tokens].split([*counts]), strict=True
+    ):
+        assert_close(sequence, expected_sequence)
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(("shape", "spare"), [((16, 2, 128, 64), 0), ((3, 1, 80, 16), 3)])
+def test_attention_matches_its_reference(dtype, step, shape, spare):
+    check(STEPS[step], Geometry(*shape, dtype), spare)
+
+
+@needs_gpu
+@pytest.mark.parametrize("sequences", [[(1, 32768)], [(2048, 5000), (1, 900)], [(1, 100 + 7 * i) for i in range(200)]])
+def test_tuned_tiles_match_the_reference_at_real_shapes(sequences):
+    check(sequences, Geometry(32, 4, 128, 64, HALF), spare=0)

@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+from moeray.kernels.permute import mix, mix_reference, permute, permute_reference
+from moeray.kernels.routing import route, route_reference
+from tests.devices import assert_close
+
+
+@pytest.mark.parametrize(("count", "top_k", "renormalize"), [(128, 8, True), (6, 3, False), (8, 8, True)])
+def test_route_matches_its_reference(count, top_k, renormalize):
+    logits, positions = 3 * torch.randn(6, count), torch.tensor([4, 0, 1, 2, -1, -1], dtype=torch.int32)
+    experts, weights = route(logits, positions, top_k, renormalize)
+    expected_experts, expected_weights = route_reference(logits, positions, top_k, renormalize)
+    assert torch.equal(experts, expected_experts)
+    assert_close(weights, expected_weights)
+
+
+@pytest.mark.parametrize("value", [0.0, torch.nan, -torch.nan, torch.inf, -torch.inf])
+def test_any_logits_give_distinct_experts_that_exist(value):
+    experts = route(torch.full((1, 6), value), torch.zeros(1, dtype=torch.int32), 3, True)[0][0].tolist()
+    assert len(set(experts) & set(range(6))) == 3
+
+
+@pytest.mark.parametrize(("tokens", "count"), [(3, 40), (200, 6), (1500, 5)])
+def test_permute_matches_its_reference(tokens, count):
+    experts = torch.randint(-1, count - 1, (tokens, 3), dtype=torch.int32)
+    actual, expected = permute(experts, count, 16), permute_reference(experts, count, 16)
+    slots, blocks = int((experts >= 0).sum()), int(expected.block_count)
+    assert int(actual.block_count) == blocks
+    assert torch.equal(actual.slots[:slots], expected.slots[:slots])
+    assert torch.equal(actual.blocks[:blocks], expected.blocks[:blocks])
+
+
+def test_mix_ignores_what_lies_in_unused_slots(dtype):
+    experts = torch.tensor([[0, -1, 2], [-1, -1, -1], [1, 2, 0]], dtype=torch.int32)
+    outputs, weights = torch.randn(9, 1100, dtype=dtype), torch.rand(3, 3)
+    outputs[experts.flatten() < 0] = torch.nan
+    assert_close(mix(outputs, experts, weights), mix_reference(outputs, experts, weights))
