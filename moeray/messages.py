@@ -43,7 +43,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     min_tokens: int = 0  # stop tokens cannot be drawn until the output is this long
     logprobs: int | None = None  # how many alternatives to report beside each output token
     prompt_logprobs: int | None = None  # the same for prompt tokens; such a sequence takes no prefix hit
-    grammar: str | None = None  # in llguidance's format; a stop token can be drawn only where it is complete
+    grammar: str | None = None  # in llguidance's format; it allows the stop tokens where its text is complete
     thinking: Thinking | None = None  # set only with a grammar or a budget
     compile_only: bool = False  # a probe: starts compiling the grammar, and ends at once with an error below
 

@@ -92,7 +92,7 @@ def _shape(shape: StructuredOutputsParams, field: str) -> dict[str, str]:
     if shape.regex is not None:
         from llguidance import regex_to_lark
 
-        return {"answer": f"/{regex_to_lark(shape.regex, '')}/" if shape.regex else '""'}
+        return {"answer": f"/{regex_to_lark(shape.regex, 'd')}/" if shape.regex else '""'}  # \d is 0 to 9
     if shape.choice is not None:
         if not shape.choice:
             raise RequestError(f"{field} has no choices; give at least one", field)

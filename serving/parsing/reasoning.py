@@ -44,6 +44,8 @@ class ReasoningParser:
                 self._place, text = "answer", self._opening
         if self._place == "inside":
             reasoning, end, text = self._search.feed(text)
+            if end:  # a budget may have cut a character short
+                reasoning = reasoning.rstrip("\N{REPLACEMENT CHARACTER}")
             reasoning = self._trimmer.feed(reasoning + self._search.flush() if last else reasoning)
             if end:
                 self._place = "gap"

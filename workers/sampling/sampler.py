@@ -13,10 +13,12 @@ from moeray.messages import Admission, StepResult
 from moeray.workers.layers.decoder import Decoder
 from moeray.workers.rows import RowTable, Work
 from moeray.workers.sampling.bias import Bias
+from moeray.workers.sampling.grammar import Grammars
 from moeray.workers.sampling.logprobs import LogprobReporter
 from moeray.workers.sampling.penalties import Penalties
 from moeray.workers.sampling.pending import PendingStep
 from moeray.workers.sampling.rules import Draws, Rule
+from moeray.workers.sampling.thinking_budget import ThinkingBudget
 from moeray.workers.transfer import upload
 
 COLDEST = 1e-5  # a lower temperature is greedy; dividing by it could overflow
@@ -27,7 +29,7 @@ class Sampler:
     def __init__(self, config: EngineConfig, model: Decoder, table: RowTable) -> None:
         rows = len(table.tokens)
         self.model, self.table = model, table
-        self.rules: list[Rule] = [Penalties(rows), Bias()]
+        self.rules: list[Rule] = [Penalties(rows), Bias(), Grammars(config), ThinkingBudget()]
         self.logprobs = LogprobReporter(table, model.logits)
         self.settings = np.zeros((rows, 4), np.float32)  # temperature, top-k, top-p, min-p
         self.keys = np.zeros(rows, np.uint64)

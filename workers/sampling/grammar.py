@@ -1,0 +1,139 @@
+"""Masks the tokens that a sequence's grammar does not allow. Masks are built on the host while the forward runs."""
+
+import math
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moeray.config import EngineConfig
+from moeray.grammar_compiler import CACHED, Compiled, GrammarCompiler, cause
+from moeray.hub import model_folder
+from moeray.messages import GRAMMAR_COMPILED, GRAMMAR_FAILED, GRAMMAR_PENDING, Admission
+from moeray.workers.sampling.rules import Draws
+from moeray.workers.transfer import upload
+
+if TYPE_CHECKING:
+    from llguidance import LLExecutor, LLMatcher
+
+ROWS_AT_ONCE = 32  # bounds the temporaries to about 30 MB
+MASK_THREADS = 4
+
+
+class Constraint:
+    """One sequence's place in its grammar. It is a function of the output, so a sequence can resume anywhere."""
+
+    def __init__(self, admission: Admission, compiled: Future[Compiled]) -> None:
+        self.sampling, self.compiled = admission.sampling, compiled
+        self.read = admission.prompt_length
+        self.matcher: LLMatcher | None = None
+        thinking = self.sampling.thinking
+        self.phase: Literal["opening", "thinking", "gap", "answer"]
+        self.phase = "answer" if thinking is None else "thinking" if thinking.opened else "opening"
+
+    def advance(self, matcher: "LLMatcher", history: list[int]) -> None:
+        thinking = self.sampling.thinking
+        for token in history[self.read :]:
+            if thinking and self.phase == "thinking":
+                self.phase = "gap" if token == thinking.end else "thinking"
+            elif token == self.detour:
+                self.phase = "thinking" if self.phase == "opening" else "answer"
+            else:
+                self.phase = "answer"
+                matcher.consume_token(token)
+        self.read = len(history)
+
+    @property
+    def detour(self) -> int | None:
+        """The token that is allowed here although it is no part of the grammar."""
+        thinking = self.sampling.thinking
+        return {"opening": thinking.start, "gap": thinking.gap}.get(self.phase) if thinking else None
+
+    def complete(self, mask: np.ndarray, accepting: bool) -> None:
+        """Adds to the grammar's `mask` what the grammar does not know of: stop tokens and reasoning."""
+        if self.phase == "thinking":  # anything but ending with no answer
+            mask[:] = 0xFF
+            for token in self.sampling.stop_token_ids:
+                mask[token >> 3] &= 0xFF ^ (1 << (token & 7))
+            return
+        for extra in [*(self.sampling.stop_token_ids if accepting else ()), self.detour]:
+            if extra is not None:
+                mask[extra >> 3] |= 1 << (extra & 7)
+
+
+class Grammars:
+    def __init__(self, config: EngineConfig) -> None:
+        folder = model_folder(config.tokenizer or config.model, None if config.tokenizer else config.revision)
+        self.compiler = GrammarCompiler(folder / "tokenizer.json")
+        self.rows: dict[int, Constraint] = {}
+        # A step may wait for an admitted sequence's grammar, so that one never queues behind a probe's slow one.
+        self.for_admitted = ThreadPoolExecutor(2, "moeray-grammar")
+        self.for_probes = ThreadPoolExecutor(2, "moeray-slow-grammar")
+        self.recent: dict[str, Future[Compiled]] = {}  # the least recently used first
+
+    def admit(self, admission: Admission) -> None:
+        self.rows.pop(admission.row, None)
+        if (grammar := admission.sampling.grammar) is not None:
+            threads = self.for_probes if admission.sampling.compile_only else self.for_admitted
+            compiled = self.recent.pop(grammar, None) or threads.submit(self.compiler.compile, grammar)
+            self.recent[grammar] = compiled
+            if len(self.recent) > CACHED:
+                del self.recent[next(iter(self.recent))]
+            self.rows[admission.row] = Constraint(admission, compiled)
+
+    def apply(self, logits: Tensor, draws: Draws) -> None:
+        live: list[tuple[int, Constraint, LLMatcher]] = []
+        for index, row in enumerate(draws.rows.tolist() if self.rows else ()):
+            if (constraint := self.rows.get(row)) and (matcher := self._matcher(constraint, row, draws.errors)):
+                constraint.advance(matcher, draws.host_tokens(row))
+                live.append((index, constraint, matcher))
+        if not live:
+            return
+        masks = self._masks([matcher for _, _, matcher in live], logits.shape[1])
+        for mask, (index, constraint, matcher) in zip(masks, live, strict=True):
+            if not matcher.is_error():
+                constraint.complete(mask, matcher.is_accepting())
+            if matcher.is_error() or not mask.any():
+                draws.errors[int(draws.rows[index])] = f"{GRAMMAR_FAILED}: {cause(matcher) or 'no token fits it'}"
+                mask[:] = 0xFF  # the draw is thrown away, but must be a sound one
+        _ban(logits, np.array([index for index, _, _ in live]), masks)
+
+    def _matcher(self, constraint: Constraint, row: int, errors: dict[int, str]) -> "LLMatcher | None":
+        if constraint.sampling.compile_only:
+            errors[row] = GRAMMAR_COMPILED if constraint.compiled.done() else GRAMMAR_PENDING
+        elif constraint.matcher is None:
+            compiled = constraint.compiled.result()
+            if compiled.start is None:
+                errors[row] = f"{GRAMMAR_FAILED}: {compiled.error}"
+            else:
+                constraint.matcher = compiled.start.deep_copy()
+        return constraint.matcher
+
+    @cached_property
+    def executor(self) -> "LLExecutor":
+        from llguidance import LLExecutor
+
+        return LLExecutor(MASK_THREADS)
+
+    def _masks(self, matchers: list["LLMatcher"], vocab_size: int) -> np.ndarray:
+        """[matchers, bytes], a bit for each token. Spare rows of the vocabulary are not allowed."""
+        from llguidance.numpy import fill_next_token_bitmask_par
+
+        size = self.compiler.size
+        words = np.zeros((len(matchers), size // 32 + 1), np.int32)
+        fill_next_token_bitmask_par(self.executor, [(matcher, at) for at, matcher in enumerate(matchers)], words)
+        bits = words.view(np.uint8)
+        bits[:, size >> 3] &= 0xFF ^ (1 << (size & 7))  # llguidance's own end token
+        masks = np.zeros((len(matchers), -(-vocab_size // 8)), np.uint8)
+        masks[:, : bits.shape[1]] = bits[:, : masks.shape[1]]
+        return masks
+
+
+def _ban(logits: Tensor, chosen: np.ndarray, masks: np.ndarray) -> None:
+    indexes, bits, values = upload(logits.device, chosen, masks, (1 << np.arange(8)).astype(np.uint8))
+    for index, allowed in zip(indexes.split(ROWS_AT_ONCE), bits.split(ROWS_AT_ONCE), strict=True):
+        banned = torch.eq(allowed[:, :, None] & values, 0).flatten(1)[:, : logits.shape[1]]
+        logits.index_copy_(0, index, logits.index_select(0, index).masked_fill_(banned, -math.inf))
