@@ -16,6 +16,10 @@ from moeray.kernels.norm import Norm, add_branch
 from moeray.kernels.platform import platform_of
 from moeray.kernels.tiles import Tiles, tile_table
 
+# Columns that a thread holds together. Weights and inputs of any type then share a layout, and no barrier is needed.
+RUN = tl.constexpr(8)
+WARP_COLUMNS = 32 * RUN.value
+
 
 def matvec(
     x: Tensor,
@@ -40,7 +44,7 @@ def matvec(
     launch(
         _matvec, (triton.cdiv(outputs, tiles["BLOCK_N"]), len(out)), out, x, *matrix, experts, residual, *norm, normed,
         summed, N=outputs, K=columns, SCALE_N=matrix.block[0], SCALE_K=matrix.block[1], TOP_K=top_k, GATED=is_gated,
-        **tiles,
+        BLOCK_K=WARP_COLUMNS * tiles["num_warps"], **tiles,
     )  # fmt: skip
     return out
 
@@ -49,11 +53,11 @@ def mix_matvec(hidden: Tensor, matrix: Matrix, experts: Tensor, weights: Tensor)
     """For each token, the sum over its `experts` of weight * (the expert's matrix times its row of `hidden`)."""
     (tokens, top_k), (outputs, columns) = experts.shape, matrix.values.shape[-2:]
     out = hidden.new_empty(tokens, outputs)
-    tiles = _tiles("mix_matvec", matrix, outputs, 1, rows_each=top_k)
+    tiles, block_e = _tiles("mix_matvec", matrix, outputs, 1, rows_each=top_k), triton.next_power_of_2(top_k)
     launch(
         _mix_matvec, (triton.cdiv(outputs, tiles["BLOCK_N"]), tokens), out, hidden, *matrix, experts, weights,
         N=outputs, K=columns, SCALE_N=matrix.block[0], SCALE_K=matrix.block[1], TOP_K=top_k,
-        BLOCK_E=triton.next_power_of_2(top_k), **tiles,
+        BLOCK_E=block_e, BLOCK_K=WARP_COLUMNS * max(tiles["num_warps"] // block_e, 1), **tiles,
     )  # fmt: skip
     return out
 
@@ -64,28 +68,50 @@ def _tiles(name: str, matrix: Matrix, outputs: int, copies: int, rows_each: int)
     columns = values.shape[-1]
     output_bytes = triton.next_power_of_2(rows_each * columns * values.itemsize)
     to_fill_the_gpu = triton.next_power_of_2(triton.cdiv(outputs * copies, platform.processors))
-    block_n = min(max(32768 // output_bytes, 1), to_fill_the_gpu, 32)
-    warps = min(max(block_n * output_bytes // 8192, 4), 16)
-    block_k = min(max(columns & -columns, 256), 512 * warps // values.itemsize, triton.next_power_of_2(columns))
-    default = {"BLOCK_N": block_n, "BLOCK_K": block_k, "num_warps": warps}
+    block_n = min(max(32768 // output_bytes, 1), to_fill_the_gpu, 16)
+    default = {"BLOCK_N": block_n, "num_warps": min(max(block_n * output_bytes // 8192, 4), 16)}
     return tile_table(platform).get(name, values.dtype, f"{copies}x{outputs}x{rows_each}x{columns}", default=default)
 
 
 @triton.jit
-def _load_rows(rows: tl.tensor, wanted: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tuple:
-    """Whole rows, given pointers [..., 1] to their starts, as a tuple of [..., BLOCK_K] pieces."""
+def _load_rows(
+    rows: tl.tensor, wanted: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, ONCE: tl.constexpr
+) -> tl.tuple:
+    """Whole rows, given pointers [rows, 1] to their starts, as a tuple of [rows, BLOCK_K] pieces."""
     pieces = ()
     for start in tl.static_range(0, K, BLOCK_K):
-        column = start + tl.arange(0, BLOCK_K)
-        piece = tl.load(rows + column, wanted & (column < K), 0.0, eviction_policy="evict_first")
+        column = start + tl.arange(0, BLOCK_K)[None, :]
+        piece = tl.load(
+            tl.max_contiguous(rows + column, (1, RUN)),
+            wanted & (column < K),
+            0.0,
+            eviction_policy="evict_first" if ONCE else "",
+        )
         pieces += (piece,)  # type: ignore[assignment]
     return pieces
 
 
 @triton.jit
-def _scaled(x: tl.tensor, scales: tl.tensor, wanted: tl.tensor, column: tl.tensor, SCALE_K: tl.constexpr) -> tl.tensor:
-    """Moves the weights' block scales onto the input, which all rows of a program share."""
-    return x * tl.load(scales + column // SCALE_K, wanted, 0.0)
+def _load_scales(
+    scales: tl.tensor, row: tl.tensor, wanted: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr,
+    SCALE_N: tl.constexpr, SCALE_K: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """For each piece of the rows in `row`'s block, the scale of each run."""
+    pieces = ()
+    for start in tl.static_range(0, K, BLOCK_K):
+        if scales is None:
+            piece = 1.0
+        else:
+            column = start + RUN * tl.arange(0, BLOCK_K // RUN)[None, :]
+            piece = tl.load(scales + row // SCALE_N * (K // SCALE_K) + column // SCALE_K, wanted & (column < K), 0.0)
+        pieces += (piece,)  # type: ignore[assignment]
+    return pieces
+
+
+@triton.jit
+def _dot_runs(weights: tl.tensor, vector: tl.tensor) -> tl.tensor:
+    """[rows, columns / RUN]: the sums that a thread can make by itself."""
+    return tl.sum(tl.reshape(weights.to(tl.float32) * vector, (weights.shape[0], weights.shape[1] // RUN, RUN)), 2)
 
 
 @triton.jit
@@ -98,7 +124,7 @@ def _matvec(
     slot = tl.program_id(1)
     first = tl.program_id(0) * BLOCK_N
     output = first + tl.arange(0, BLOCK_N)
-    wanted = (output < N)[:, None]
+    wanted = (output < N)[:, None] | (N % BLOCK_N == 0)
     if experts is not None:
         wait_for_inputs(OVERLAP)
         release_next(OVERLAP)  # after the wait, so that `_mix_matvec` may read the routing at once
@@ -109,52 +135,42 @@ def _matvec(
     else:
         release_next(OVERLAP)
     rows = values + first.to(tl.int64) * K + tl.arange(0, BLOCK_N)[:, None] * K
-    weights = _load_rows(rows, wanted, K, BLOCK_K)
+    weights = _load_rows(rows, wanted, K, BLOCK_K, ONCE=True)
+    factors = _load_scales(scales, first, True, K, BLOCK_K, SCALE_N, SCALE_K)
     if GATED:
-        ups = _load_rows(rows + N * K, wanted, K, BLOCK_K)
+        ups = _load_rows(rows + N * K, wanted, K, BLOCK_K, ONCE=True)
+        up_factors = _load_scales(scales, first + N, True, K, BLOCK_K, SCALE_N, SCALE_K)
+    if residual is not None:
+        gain = _load_rows(gains, True, K, BLOCK_K, ONCE=False)
     if experts is None:
         wait_for_inputs(OVERLAP)
 
-    total = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
-    up_total = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
-    squares = tl.zeros((1, BLOCK_K), tl.float32)
+    total = tl.zeros((BLOCK_N, BLOCK_K // RUN), tl.float32)
+    up_total, squares = tl.zeros_like(total), tl.zeros((1, BLOCK_K), tl.float32)
     for piece in tl.static_range(len(weights)):
         column = piece * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-        inside = column < K
         if residual is None:
-            vector = tl.load(x + slot // TOP_K * K + column, inside, 0.0).to(tl.float32)
+            vector = tl.load(x + slot // TOP_K * K + column, column < K, 0.0).to(tl.float32)
         else:
-            vector = add_branch(x + column, residual + column, inside, branch_scale)
+            vector = add_branch(x + column, residual + column, column < K, branch_scale)
             squares += vector * vector
-            vector *= tl.load(gains + column, inside, 0.0)
-        up_vector = vector
-        if scales is not None:
-            if GATED:
-                up_vector = _scaled(vector, scales + (first + N) // SCALE_N * (K // SCALE_K), inside, column, SCALE_K)
-            vector = _scaled(vector, scales + first // SCALE_N * (K // SCALE_K), inside, column, SCALE_K)
-        total += weights[piece].to(tl.float32) * vector
+            vector *= gain[piece]
+        total += _dot_runs(weights[piece], vector) * factors[piece]
         if GATED:
-            up_total += ups[piece].to(tl.float32) * up_vector
+            up_total += _dot_runs(ups[piece], vector) * up_factors[piece]
 
-    inverse_rms = 1.0 if residual is None else tl.rsqrt(tl.sum(squares) / K + eps)
+    inverse_rms = 1.0 if residual is None else tl.rsqrt(tl.sum(tl.sum(squares, 1)) / K + eps)
     result = tl.sum(total, 1) * inverse_rms
     if GATED:
         result = gated(result, tl.sum(up_total, 1) * inverse_rms)
     tl.store(out + slot * N + output, result, output < N)
     if residual is not None:  # noqa: SIM102, one test is made while compiling and the other while running
         if first == 0:
-            _store_norm(normed, summed, x, residual, gains, branch_scale, inverse_rms, K, triton.next_power_of_2(K))
-
-
-@triton.jit
-def _store_norm(
-    normed: tl.tensor, summed: tl.tensor, branch: tl.tensor, residual: tl.tensor, gains: tl.tensor,
-    branch_scale: float, inverse_rms: float, K: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    column = tl.arange(0, BLOCK)
-    total = add_branch(branch + column, residual + column, column < K, branch_scale)
-    tl.store(normed + column, total * inverse_rms * tl.load(gains + column, column < K), column < K)
-    tl.store(summed + column, total, column < K)
+            for piece in tl.static_range(len(weights)):
+                column = piece * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+                stream = add_branch(x + column, residual + column, column < K, branch_scale)
+                tl.store(summed + column, stream, column < K)
+                tl.store(normed + column, stream * inverse_rms * gain[piece], column < K)
 
 
 @triton.jit
@@ -163,24 +179,25 @@ def _mix_matvec(
     N: tl.constexpr, K: tl.constexpr, SCALE_N: tl.constexpr, SCALE_K: tl.constexpr, TOP_K: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Here a piece's rows are one row of each of the token's experts."""
     release_next(OVERLAP)
-    token = tl.program_id(1)
-    first = tl.program_id(0) * BLOCK_N
-    choice = tl.arange(0, BLOCK_E)[None, :, None]
+    token, first = tl.program_id(1), tl.program_id(0) * BLOCK_N
+    choice = tl.arange(0, BLOCK_E)[:, None]
     slot = token * TOP_K + choice
-    expert = tl.load(experts + slot, choice < TOP_K, -1).to(tl.int64)
-    share = tl.load(shares + slot, choice < TOP_K, 0.0)
-    row = first + tl.arange(0, BLOCK_N)[:, None, None]
-    weights = _load_rows(values + (expert * N + row) * K, (expert >= 0) & (row < N), K, BLOCK_K)
+    expert, share = tl.load(experts + slot, choice < TOP_K, -1), tl.load(shares + slot, choice < TOP_K, 0.0)
+    weights = ()
+    for row in tl.static_range(BLOCK_N):
+        rows = values + (expert * N + first + row).to(tl.int64) * K
+        weights += (_load_rows(rows, (expert >= 0) & (first + row < N), K, BLOCK_K, ONCE=True),)  # type: ignore[assignment]
+    factors = _load_scales(scales, expert * N + first, expert >= 0, K, BLOCK_K, SCALE_N, SCALE_K)
     wait_for_inputs(OVERLAP)
 
-    total = tl.zeros((BLOCK_N, BLOCK_E, BLOCK_K), tl.float32)
-    for piece in tl.static_range(len(weights)):
-        column = piece * BLOCK_K + tl.arange(0, BLOCK_K)[None, None, :]
-        inside = (expert >= 0) & (column < K)
-        vector = tl.load(hidden + slot * K + column, inside, 0.0).to(tl.float32) * share
-        if scales is not None:
-            vector = _scaled(vector, scales + (expert * N + first) // SCALE_N * (K // SCALE_K), inside, column, SCALE_K)
-        total += weights[piece].to(tl.float32) * vector
-    output = first + tl.arange(0, BLOCK_N)
-    tl.store(out + token * N + output, tl.sum(tl.sum(total, 2), 1), output < N)
+    vectors = _load_rows(hidden + slot * K, expert >= 0, K, BLOCK_K, ONCE=False)
+    output = tl.arange(0, BLOCK_N)
+    totals = tl.zeros((BLOCK_E, BLOCK_N), tl.float32)
+    for row in tl.static_range(BLOCK_N):
+        total = tl.zeros((BLOCK_E, BLOCK_K // RUN), tl.float32)
+        for piece in tl.static_range(len(vectors)):
+            total += _dot_runs(weights[row][piece], vectors[piece].to(tl.float32)) * factors[piece]  # type: ignore[misc]
+        totals = tl.where(output[None, :] == row, tl.sum(total, 1, keep_dims=True), totals)
+    tl.store(out + token * N + first + output, tl.sum(totals * share, 0), first + output < N)
