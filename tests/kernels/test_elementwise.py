@@ -5,7 +5,7 @@ from moeray.kernels.activation import swiglu, swiglu_reference
 from moeray.kernels.norm import Norm, add_norm, add_norm_reference
 from moeray.kernels.quantize import quantize, quantize_reference
 from moeray.kernels.rope import rotate_and_store, rotate_and_store_reference
-from tests.devices import ON_GPU, assert_close
+from tests.devices import assert_close
 
 
 @pytest.mark.parametrize("width", [576, 2048])
