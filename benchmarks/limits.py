@@ -1,0 +1,65 @@
+"""What the hardware allows: the GPU's measured rates, and the bytes and operations that a step cannot avoid."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from triton.testing import do_bench
+
+from moeray.hub import model_folder
+
+
+def measure_rates() -> tuple[float, float]:
+    """Bytes a second of a large copy, counting reads and writes; operations a second of a large bf16 product."""
+    source, target = torch.randn(2, 1 << 28, device="cuda")
+    left, right = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.bfloat16)
+    copy = do_bench(lambda: target.copy_(source), warmup=5, rep=20, return_mode="median")
+    product = do_bench(lambda: left @ right.T, warmup=5, rep=20, return_mode="median")
+    rates = 2 * source.nbytes / copy * 1e3, 2 * 8192**3 / product * 1e3
+    source = target = left = right = None
+    torch.cuda.empty_cache()
+    return rates
+
+
+@dataclass(frozen=True)
+class Cost:
+    bytes: float
+    operations: float
+
+
+class Shapes:
+    def __init__(self, model: str) -> None:
+        config = json.loads(Path(model_folder(model, None), "config.json").read_bytes())
+        self.layers, self.hidden, self.vocab = config["num_hidden_layers"], config["hidden_size"], config["vocab_size"]
+        width = config.get("head_dim") or self.hidden // config["num_attention_heads"]
+        self.queries, self.keys = config["num_attention_heads"] * width, config["num_key_value_heads"] * width
+        self.experts = config.get("num_experts") or config.get("num_local_experts") or 1
+        self.top_k = config.get("num_experts_per_tok", 1)
+        self.inner = config.get("moe_intermediate_size") or config["intermediate_size"]
+        self.weight_bytes = 1 if config.get("quantization_config") else 2
+
+    def layer(self, sequences: int, count: int, length: int, reached: float) -> dict[str, Cost]:
+        """One layer's parts, where each of `sequences` computes its last `count` tokens of `length`."""
+        tokens = sequences * count
+
+        def product(weights: int, read: float = 1, used: int = 1, size: int = self.weight_bytes) -> Cost:
+            return Cost(weights * read * size, 2 * weights * used * tokens)
+
+        return {
+            "qkv": product(self.hidden * (self.queries + 2 * self.keys)),
+            "attention": Cost(
+                4 * sequences * length * self.keys, 4 * tokens * (length - (count - 1) / 2) * self.queries
+            ),
+            "output": product(self.hidden * self.queries),
+            "router": product(self.hidden * self.experts * (self.experts > 1), size=2),
+            "gate_up": product(2 * self.hidden * self.inner, reached, self.top_k),
+            "down": product(self.hidden * self.inner, reached, self.top_k),
+        }
+
+    def step(self, sequences: int, count: int, length: int, reached: float) -> Cost:
+        parts, head = self.layer(sequences, count, length, reached).values(), 2 * self.vocab * self.hidden
+        return Cost(
+            self.layers * sum(part.bytes for part in parts) + head,
+            self.layers * sum(part.operations for part in parts) + head * sequences,
+        )

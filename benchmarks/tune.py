@@ -1,0 +1,152 @@
+"""Usage: python -m benchmarks.tune MODEL [STEP...]
+
+Finds the fastest tiles for MODEL's shapes on this GPU, and adds them to the table in kernels/tuned/. Each candidate is
+timed inside a CUDA graph of several whole layers: kernels overlap, so one timed alone would mislead.
+"""
+
+import contextlib
+import functools
+import itertools
+import json
+import math
+import statistics
+import sys
+from collections.abc import Iterator
+
+import torch
+from triton.runtime.errors import OutOfResources
+
+from benchmarks.steps import build_runner, prepare
+from moeray.kernels.launch import compiling
+from moeray.kernels.platform import platform_of
+from moeray.kernels.tiles import Tiles, table_path, tile_table
+from moeray.workers.batch import lay_out, size_of
+from moeray.workers.graphs import Graphs
+from moeray.workers.rows import Work
+from moeray.workers.runner import Runner
+from moeray.workers.warmup import load_kernels
+
+LAYERS = 10  # their weights far outgrow the L2 cache
+ORDER = ["decode_1", "prefill_8k", "decode_32", "decode_256", "prefill_512"]  # the first to meet a case tunes it
+
+
+def grid(current: Tiles, **choices: tuple[int, ...]) -> Iterator[Tiles]:
+    return (current | dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values()))
+
+
+def candidates(case: str, current: Tiles) -> list[Tiles]:
+    name, first, *rest = case.split()
+    size = 1 if "float8" in first else 2
+    if name.endswith("matvec"):
+        output_bytes = size * math.prod(map(int, rest[0].split("x")[2:]))
+        tiles = grid(current, BLOCK_N=(1, 2, 4, 8, 16), num_warps=(2, 4, 8, 16))
+        return [t for t in tiles if 16 <= t["BLOCK_N"] * output_bytes / (32 * t["num_warps"]) <= 512]
+    if name.endswith("matmul"):
+        return list(matmul_candidates(current, int(rest[-1]), size, 2 if name == "gated_matmul" else 1))
+    if name == "height":
+        return [{"BLOCK_M": height} for height in (16, 32, 64, 128) if 1 <= int(rest[-1]) / height <= 4]
+    if name == "attention":
+        heights = [{"BLOCK_M": m, "num_warps": warps} for m, warps in ((64, 4), (128, 4), (128, 8), (256, 8))]
+        return [
+            t for height in heights for t in grid(current | height, BLOCK_N=(64, int(rest[2])), num_stages=(2, 3, 5))
+        ]
+    return list(grid(current, num_warps=(2, 4), num_stages=(3, 5, 7), programs_each=(1, 2, 3, 4, 6)))
+
+
+def matmul_candidates(current: Tiles, height: int, size: int, matrices: int) -> Iterator[Tiles]:
+    if height <= 32:
+        depths = (current["BLOCK_K"],) if size == 1 else (64, 128, 256)
+        tiles = grid(current, BLOCK_N=(32, 64, 128), BLOCK_K=depths, num_stages=(3, 4, 6, 9) if size == 1 else (3, 5))
+    else:
+        warps, persistent = (4,) if height == 64 else (4, 8), (0, 1, 2)
+        tiles = grid(current, BLOCK_N=(64, 128, 256), num_warps=warps, num_stages=(3, 4, 5), programs_each=persistent)
+    for t in tiles:
+        shared = t["num_stages"] * (height + matrices * t["BLOCK_N"]) * t["BLOCK_K"] * size
+        registers = height * t["BLOCK_N"] * (matrices + (size == 1)) / (32 * t["num_warps"])
+        fits = shared * max(t["programs_each"], 1) <= 227 << 10 and registers <= 192
+        if fits and (height <= 32 or registers >= 64) and (size == 2 or t["BLOCK_N"] <= 128):
+            yield t
+
+
+def cases_of(runner: Runner, work: Work) -> dict[str, Tiles]:
+    """Call it inside `compiling`: it runs nothing, and compiles the step with the table as it stands."""
+    table = tile_table(runner.kv.platform)
+    table.asked.clear()
+    runner.run_eagerly(runner.model.one_of_each(), work, size_of(work), fixed_shape=True)
+    return dict(table.asked)
+
+
+@contextlib.contextmanager
+def trying(runner: Runner, case: str, tiles: Tiles) -> Iterator[None]:
+    tuned = tile_table(runner.kv.platform).tuned
+    before, tuned[case] = tuned.get(case), tiles
+    yield
+    tuned[case] = before or tuned[case]
+    if before is None:
+        del tuned[case]
+
+
+def microseconds(runner: Runner, work: Work) -> float:
+    """For a layer, on average."""
+    size, embedding = size_of(work), runner.model.embedding
+    arrays = lay_out(work, size, runner.table, runner.kv)
+    try:
+        runner.run_eagerly(runner.model.one_of_each(), work, size, fixed_shape=True)
+    except OutOfResources:
+        return math.inf
+    graphs = Graphs([size], embedding.new_empty(size.tokens, embedding.shape[1]))
+    graphs.capture(size, arrays, functools.partial(runner.run_model, runner.model))
+    marks = []
+    for _ in range(max(4, int(30 / size.tokens**0.4))):
+        graphs.graphs[size].graph.replay()
+        marks.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
+    torch.cuda.synchronize()
+    del graphs
+    torch.cuda.empty_cache()
+    return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)) * 1000 / LAYERS
+
+
+def tune(runner: Runner, work: Work, done: set[str]) -> None:
+    """One case at a time. A height is tried with the other cases tuned for it, so it comes first and recurses."""
+    while True:
+        with compiling():
+            cases = {case: tiles for case, tiles in cases_of(runner, work).items() if case not in done}
+        if not cases:
+            return
+        case = min(cases, key=lambda case: not case.startswith("height"))
+        done.add(case)
+        options = [*{json.dumps(t, sort_keys=True): t for t in [cases[case], *candidates(case, cases[case])]}.values()]
+        with compiling() as binaries:
+            for tiles in options:
+                with trying(runner, case, tiles):
+                    cases_of(runner, work)
+        load_kernels([b for b in binaries if b.metadata.shared <= runner.kv.platform.shared_memory])
+        times = []
+        for tiles in options:
+            with trying(runner, case, tiles):
+                if case.startswith("height"):
+                    tune(runner, work, done)
+                times.append(microseconds(runner, work))
+        ranked = sorted(zip(times, options, strict=True), key=lambda pair: pair[0])
+        tile_table(runner.kv.platform).tuned[case] = ranked[0][1]
+        print(f"{case} ({times[0]:.1f} us):", *(f"{t:.1f} {list(o.values())}" for t, o in ranked), sep="  ", flush=True)
+
+
+@torch.inference_mode()
+def main(model: str, *steps: str) -> None:
+    platform, done = platform_of(torch.device("cuda", 0)), set[str]()
+    runner, path = build_runner(model, platform, LAYERS), table_path(platform)
+    path.parent.mkdir(exist_ok=True)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for step in steps or ORDER:
+            torch.cuda.synchronize()
+            tune(runner, prepare(runner, step), done)
+            lines = (
+                f"  {json.dumps(case)}: {json.dumps(tiles)}"
+                for case, tiles in sorted(tile_table(platform).tuned.items())
+            )
+            path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
