@@ -10,6 +10,8 @@ from moeray.hub import SMALL_FILES, model_folder
 from tests.servers import GRANITE, Server
 from tests.system.calls import complete
 
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+
 NEW_TOKENS = 32
 PROMPTS = [
     "The capital of France is",
@@ -47,7 +49,7 @@ def reference(granite):
     "flags",
     [
         pytest.param([], id="one rank"),
-        pytest.param(["--tensor-parallel-size", "2"], id="tensor parallel", marks=pytest.mark.slow),
+        pytest.param(["--tensor-parallel-size", "2"], id="tensor parallel"),
         pytest.param(["--tensor-parallel-size", "2", "--enable-expert-parallel"], id="expert parallel"),
     ],
 )

@@ -38,11 +38,13 @@ def test_installed_package_serves_a_model(source, clone, tiny_moe, tmp_path):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     if torch.version.cuda is None:
         run(ROOT / "scripts/install-cpu-torch", python)
-    run(python, "-m", "pip", "install", "--quiet", package)
+    run(python, "-m", "pip", "install", "--quiet", "--no-compile", package)
 
-    home = run(python, "-c", "import moeray.workers.worker as w; print(w.__file__)", cwd=tmp_path)
+    home = run(python, "-c", "import moeray.cluster as cluster; print(cluster.__file__)", cwd=tmp_path)
     assert Path(home).is_relative_to(tmp_path / "venv")
-    with Server(tiny_moe, command=[python.with_name("moeray")], cwd=tmp_path) as server:
+    with Server(
+        tiny_moe, command=[python.with_name("moeray")], cwd=tmp_path, env={"PYTHONDONTWRITEBYTECODE": ""}
+    ) as server:
         assert complete(server.url, server.model)["usage"]["completion_tokens"] == 8
 
 
@@ -54,7 +56,9 @@ def test_readme_command_sets_up_and_serves_granite(clone):
     with Server(GRANITE, command=command, cwd=clone) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
         question = [{"role": "user", "content": "What is the capital of France?"}]
-        stream = client.chat.completions.create(model=GRANITE, messages=question, temperature=0, stream=True)
+        stream = client.chat.completions.create(
+            model=GRANITE, messages=question, temperature=0, max_tokens=12, stream=True
+        )
         assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in stream if chunk.choices)
     if torch.version.cuda is None:
         packages = run(clone / ".venv/bin/pip", "list").lower()
