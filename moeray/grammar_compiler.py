@@ -3,7 +3,7 @@
 import functools
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
@@ -39,6 +39,7 @@ class GrammarCompiler:
         # Each sequence has stop tokens of its own, so the end token that llguidance demands is a made-up one.
         added = tokenizer.setdefault("added_tokens", [])
         self.size = max([len(tokenizer["model"]["vocab"]), *(token["id"] + 1 for token in added)])
+        _rename_markers(added, tokenizer["model"]["vocab"])
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         added.append({"id": self.size, "content": "<|end of grammar|>", "special": True} | flags)
         self._vocabulary = LLTokenizer(msgspec.json.encode(tokenizer).decode(), eos_token=self.size)
@@ -54,6 +55,18 @@ class GrammarCompiler:
         if matcher.is_error():
             return Compiled(None, cause(matcher))
         return Compiled(matcher, seconds=time.thread_time() - began)
+
+
+def _rename_markers(added: list[dict[str, Any]], vocabulary: dict[str, int] | list[Any]) -> None:
+    """llguidance would tokenise a grammar's own `<think>` into the marker, and refuse that. Grammars use ids."""
+    for token in added:
+        name, unspellable = token["content"], f"<\0{token['id']}\0>"
+        if token["special"] or (name.startswith("<") and name.endswith(">")):
+            token.update(content=unspellable, special=True)
+            if isinstance(vocabulary, dict) and name in vocabulary:
+                vocabulary[unspellable] = vocabulary.pop(name)
+            elif isinstance(vocabulary, list) and token["id"] < len(vocabulary):  # Unigram's (piece, score) pairs
+                vocabulary[token["id"]][0] = unspellable
 
 
 def cause(matcher: "LLMatcher") -> str:

@@ -16,9 +16,8 @@ class RequestError(ValueError):
 class GenerationError(RuntimeError):
     """The engine could not finish a request that it had accepted."""
 
-    @property
-    def status(self) -> int:
-        return 400 if str(self).startswith(GRAMMAR_FAILED) else 500
+    def for_client(self) -> RequestError:
+        return RequestError(str(self), status=400 if str(self).startswith(GRAMMAR_FAILED) else 500)
 
 
 def unsupported(param: str, way_out: str = "leave it out") -> RequestError:

@@ -9,7 +9,7 @@ from typing import Literal
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from moeray.serving.errors import GenerationError, RequestError
+from moeray.serving.errors import GenerationError
 from moeray.serving.generation.reader import Delta
 from moeray.serving.generation.run import Generation
 from moeray.serving.http.metrics import Metrics
@@ -18,6 +18,7 @@ from moeray.serving.protocols import wire
 
 Outcome = Literal["done", "failed", "cancelled"]
 
+_INLINE_LOGPROBS = 64  # positions; more are written in a thread, as megabytes of them would hold up every stream
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -81,24 +82,33 @@ class Delivery:
             await write(opening)
         try:
             async for deltas in self._deltas():
-                if events := self.reply.events(deltas):
+                heavy = self._logprobs_in(deltas) > _INLINE_LOGPROBS
+                if events := await asyncio.to_thread(self.reply.events, deltas) if heavy else self.reply.events(deltas):
                     await write(events)
             await write(self.reply.closing(), more=False)
         except GenerationError as error:
             self.outcome = "failed"
-            await write(self.reply.failure(str(error)), more=False)
+            await write(self.reply.failure(error.for_client()), more=False)
+
+    def _logprobs_in(self, deltas: list[Delta]) -> int:
+        count = 0
+        for delta in deltas:
+            count += len(delta.logprobs)
+            if delta.first:
+                count += len(self.generation.choices[delta.index].prompt_logprobs or ())
+        return count
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             async for _ in self._deltas():
                 pass
-            # Logprobs make a reply of many megabytes, which would hold up every stream if it were built on the loop.
-            heavy = any(choice.logprobs or choice.prompt_logprobs for choice in self.generation.choices)
+            choices = self.generation.choices
+            heavy = sum(len(each.logprobs) + len(each.prompt_logprobs or ()) for each in choices) > _INLINE_LOGPROBS
             whole = await asyncio.to_thread(self.reply.whole) if heavy else self.reply.whole()
             response = Response(wire.encode(whole), 200, {"x-request-id": self.reply.id}, "application/json")
         except GenerationError as error:
             self.outcome = "failed"
-            response = error_response(RequestError(str(error), status=error.status), scope)
+            response = error_response(error.for_client(), scope)
         await response(scope, receive, send)
 
 

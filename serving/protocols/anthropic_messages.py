@@ -202,8 +202,8 @@ class MessagesReply(BlockReply):
         ending = named_event({"type": "message_delta", "delta": self._ending(), "usage": self._usage()})
         return self._close_open_block() + ending + named_event({"type": "message_stop"})
 
-    def failure(self, message: str) -> bytes:
-        return named_event(error_body(RequestError(message, status=500)))
+    def failure(self, error: RequestError) -> bytes:
+        return named_event(error_body(error))
 
     def whole(self) -> Json:
         return self._message([_block(block, _SIGNATURE) for block in self._choice.blocks()]) | self._ending()

@@ -140,8 +140,8 @@ class ChoicesReply:
         usage = self._envelope | {"choices": [], "usage": self._usage()}
         return (data_event(usage) if self._options.include_usage else b"") + b"data: [DONE]\n\n"
 
-    def failure(self, message: str) -> bytes:
-        return data_event(error_body(RequestError(message, status=500))) + b"data: [DONE]\n\n"
+    def failure(self, error: RequestError) -> bytes:
+        return data_event(error_body(error)) + b"data: [DONE]\n\n"
 
     def whole(self) -> Json:
         choices = [

@@ -4,6 +4,7 @@ import itertools
 import time
 from typing import Any
 
+from moeray.serving.errors import RequestError
 from moeray.serving.generation.run import Generation
 from moeray.serving.parsing.parts import Part
 from moeray.serving.protocols.blocks import BlockReply
@@ -93,9 +94,9 @@ class ResponsesReply(BlockReply):
         response = self.whole()
         return self._close_open_block() + self._event(response["status"], response=response)
 
-    def failure(self, message: str) -> bytes:
-        error = {"code": "server_error", "message": message}
-        return self._event("failed", response=self._head | {"status": "failed", "output": [], "error": error})
+    def failure(self, error: RequestError) -> bytes:
+        cause = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
+        return self._event("failed", response=self._head | {"status": "failed", "output": [], "error": cause})
 
     def whole(self) -> Json:
         self._completed_at = self._completed_at or int(time.time())

@@ -28,7 +28,7 @@ class Reply(Protocol):
 
     def closing(self) -> bytes: ...
 
-    def failure(self, message: str) -> bytes:
+    def failure(self, error: RequestError) -> bytes:
         """Takes the place of `closing` when the engine fails."""
 
     def whole(self) -> Json: ...

@@ -248,6 +248,14 @@ def test_echo_gives_the_prompt_with_its_logprobs(server):
     assert choice.logprobs.text_offset == [0, 5, 11]
 
 
+def test_a_long_echo_streams_the_logprobs_that_the_whole_reply_has(server):
+    fields = {"prompt": list(range(200)), "echo": True, "logprobs": 2}
+    tables = [chunk.choices[0].logprobs for chunk in complete(server, **fields, stream=True)]
+    whole = complete(server, **fields).choices[0].logprobs
+    assert [top for table in tables for top in table.top_logprobs] == whole.top_logprobs
+    assert [offset for table in tables for offset in table.text_offset] == whole.text_offset
+
+
 def test_no_tokens_can_be_asked_for_to_score_a_prompt(server):
     reply = complete(server, prompt="Hello there", echo=True, logprobs=0, max_tokens=0)
     assert (reply.choices[0].text, reply.choices[0].logprobs.token_logprobs) == ("Hello there", [None, -0.5])

@@ -81,6 +81,12 @@ def test_a_required_call_is_made_by_a_model_that_knows_no_tools(llm):
     assert output.finish_reason == "tool_calls" and list(json.loads(call["function"]["arguments"])) == ["city"]
 
 
+@pytest.mark.parametrize("text", ["a<think>b", f"a{END}b"])
+def test_a_grammar_may_spell_an_added_token(llm, text):
+    params = SamplingParams(max_tokens=30, structured_outputs=StructuredOutputsParams(choice=[text]))
+    assert llm.generate("a", params)[0].outputs[0].text == text
+
+
 def test_a_grammar_that_is_slow_to_compile_runs_too(llm):
     words = [f"word {number * 7919}" for number in range(3000)]
     params = SamplingParams(max_tokens=30, structured_outputs=StructuredOutputsParams(choice=words))

@@ -1,0 +1,77 @@
+"""What needs a real engine but no sense from its model."""
+
+import json
+import math
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from hypothesis import given, seed, settings
+from typer.testing import CliRunner
+
+from moeray.serving.cli import app
+from tests.servers import Server
+from tests.serving.bad_requests import bad_requests
+from tests.serving.scripted import VOCABULARY, Clients, write_model
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+LENGTHS = ("max_tokens", "max_output_tokens")  # left alone, or replies would run to the end of the context
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    from tests.tiny_models import save_tiny
+
+    folder = save_tiny("qwen3_moe", tmp_path_factory.mktemp("tiny"), vocab_size=VOCABULARY, eos_token_id=None)
+    (folder / "chat_template.jinja").unlink()
+    return write_model(folder, "qwen")
+
+
+def test_generated_bad_requests_get_no_5xx_and_harm_no_running_stream(tiny):
+    steady = {"prompt": "Hello", "max_tokens": 200, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+
+    @seed(9)
+    @settings(max_examples=300, deadline=None, database=None)
+    @given(bad_requests(keep=LENGTHS))
+    def send(request):
+        route, body = request
+        response = clients.http.post(route, content=json.dumps(body))
+        assert response.status_code in (200, 400, 404), response.text
+        assert "server_error" not in response.text and "api_error" not in response.text
+
+    def tokens():
+        return clients.http.post("/v1/completions", json=steady).json()["choices"][0]["token_ids"]
+
+    with Server(tiny, "--dtype", "float32") as server, ThreadPoolExecutor() as pool:
+        clients = Clients(server.url)
+        meanwhile = pool.submit(tokens)
+        send()
+        assert meanwhile.result() == tokens()
+        assert clients.http.get("/health").status_code == 200
+
+
+def test_perplexity_equals_that_of_transformers(tiny):
+    import torch
+    from tokenizers import Tokenizer
+    from transformers import AutoModelForCausalLM
+
+    text = "Hello there, the weather in Paris is sunny.\n" * 4 + "The quick brown fox."
+    ids = torch.tensor([Tokenizer.from_file(str(tiny / "tokenizer.json")).encode(text).ids])
+    model, losses, scored = AutoModelForCausalLM.from_pretrained(tiny), [], 1
+    for start in range(0, ids.shape[1] - 16, 16):
+        window = ids[:, start : start + 32]
+        each = torch.nn.functional.cross_entropy(model(window).logits[0, :-1], window[0, 1:], reduction="none")
+        losses += each[scored - start - 1 :].tolist()
+        scored = start + window.shape[1]
+
+    arguments = ["perplexity", str(tiny), "-", "--window", "32", "--stride", "16", "--dtype", "float32", "--json"]
+    figures = json.loads(CliRunner().invoke(app, arguments, input=text, catch_exceptions=False).stdout)
+    assert figures["tokens"] == len(losses) == ids.shape[1] - 1
+    assert figures["perplexity"] == pytest.approx(math.exp(sum(losses) / len(losses)), rel=1e-4)
+
+
+@pytest.mark.parametrize(("name", "words"), [("generate.py", b"'1, 2, 3,' -> "), ("structured_output.py", b"'age': ")])
+def test_the_python_examples_run(tiny, name, words):
+    assert words in subprocess.check_output([sys.executable, EXAMPLES / name, tiny])
