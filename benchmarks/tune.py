@@ -1,7 +1,8 @@
 """Usage: python -m benchmarks.tune MODEL [STEP...]
 
-Finds the fastest tiles for MODEL's shapes on this GPU, and adds them to the table in kernels/tuned/. Each candidate is
-timed inside a CUDA graph of several whole layers: kernels overlap, so one timed alone would mislead.
+Finds the fastest tiles for MODEL's shapes on this GPU, and adds them to the table in kernels/tuned/; delete a line
+there to tune it again. Each candidate is timed inside a CUDA graph of several whole layers: kernels overlap, so one
+timed alone would mislead.
 """
 
 import contextlib
@@ -27,7 +28,8 @@ from moeray.workers.runner import Runner
 from moeray.workers.warmup import load_kernels
 
 LAYERS = 10  # their weights far outgrow the L2 cache
-ORDER = ["decode_1", "prefill_8k", "decode_32", "decode_256", "prefill_512"]  # the first to meet a case tunes it
+CHOICES = ("own", "height")  # cases that decide which other cases a step meets
+ORDER = ["decode_32k", "prefill_8k", "decode_32", "decode_256", "prefill_512"]  # the first to meet a case tunes it
 
 
 def grid(current: Tiles, **choices: tuple[int, ...]) -> Iterator[Tiles]:
@@ -42,24 +44,34 @@ def candidates(case: str, current: Tiles) -> list[Tiles]:
         tiles = grid(current, BLOCK_N=(1, 2, 4, 8, 16), num_warps=(2, 4, 8, 16))
         return [t for t in tiles if 16 <= t["BLOCK_N"] * output_bytes / (32 * t["num_warps"]) <= 512]
     if name.endswith("matmul"):
-        return list(matmul_candidates(current, int(rest[-1]), size, 2 if name == "gated_matmul" else 1))
+        return list(matmul_candidates(current, [*map(int, rest[0].split("x"))], int(rest[-1]), size, name != "matmul"))
+    if name == "own":
+        return [{"kernel": 1}] if rest[-2] == "True" or rest[-1] in ("16", "32", "64") else []
     if name == "height":
-        return [{"BLOCK_M": height} for height in (16, 32, 64, 128) if 1 <= int(rest[-1]) / height <= 4]
+        return [
+            {"BLOCK_M": height}
+            for height in (16, 32, 64, 128)
+            if 1 <= int(rest[-1]) / height <= (4 if height > 32 else 2)
+        ]
     if name == "attention":
         heights = [{"BLOCK_M": m, "num_warps": warps} for m, warps in ((64, 4), (128, 4), (128, 8), (256, 8))]
         return [
             t for height in heights for t in grid(current | height, BLOCK_N=(64, int(rest[2])), num_stages=(2, 3, 5))
         ]
-    return list(grid(current, num_warps=(2, 4), num_stages=(3, 5, 7), programs_each=(1, 2, 3, 4, 6)))
+    return list(grid(current, num_stages=(3, 5, 7), programs_each=(1, 2, 3, 4), PAGES_AHEAD=(0, 1, 2)))
 
 
-def matmul_candidates(current: Tiles, height: int, size: int, matrices: int) -> Iterator[Tiles]:
-    if height <= 32:
-        depths = (current["BLOCK_K"],) if size == 1 else (64, 128, 256)
-        tiles = grid(current, BLOCK_N=(32, 64, 128), BLOCK_K=depths, num_stages=(3, 4, 6, 9) if size == 1 else (3, 5))
+def matmul_candidates(current: Tiles, shape: list[int], height: int, size: int, is_gated: bool) -> Iterator[Tiles]:
+    matrices, steps = 1 + is_gated, -(-shape[-1] // current["BLOCK_K"])
+    if height <= 32 and len(shape) == 2 and not is_gated:
+        splits = tuple(n for n in (1, 2, 4, 8) if steps % n == 0 and shape[0] * n <= 1 << 15)
+        tiles = grid(current, BLOCK_N=(64, 128), num_stages=(3, 5), SPLITS=splits)
+    elif height <= 32:
+        depths = (current["BLOCK_K"],) if size == 1 else (128, 256)
+        tiles = grid(current, BLOCK_N=(32, 64, 128), BLOCK_K=depths, num_stages=(3, 4, 6))
     else:
         warps, persistent = (4,) if height == 64 else (4, 8), (0, 1, 2)
-        tiles = grid(current, BLOCK_N=(64, 128, 256), num_warps=warps, num_stages=(3, 4, 5), programs_each=persistent)
+        tiles = grid(current, BLOCK_N=(64, 128, 256), num_warps=warps, num_stages=(3, 4), programs_each=persistent)
     for t in tiles:
         shared = t["num_stages"] * (height + matrices * t["BLOCK_N"]) * t["BLOCK_K"] * size
         registers = height * t["BLOCK_N"] * (matrices + (size == 1)) / (32 * t["num_warps"])
@@ -81,9 +93,8 @@ def trying(runner: Runner, case: str, tiles: Tiles) -> Iterator[None]:
     tuned = tile_table(runner.kv.platform).tuned
     before, tuned[case] = tuned.get(case), tiles
     yield
-    tuned[case] = before or tuned[case]
-    if before is None:
-        del tuned[case]
+    del tuned[case]
+    tuned.update({case: before} if before else {})
 
 
 def microseconds(runner: Runner, work: Work) -> float:
@@ -107,13 +118,13 @@ def microseconds(runner: Runner, work: Work) -> float:
 
 
 def tune(runner: Runner, work: Work, done: set[str]) -> None:
-    """One case at a time. A height is tried with the other cases tuned for it, so it comes first and recurses."""
+    """One case at a time. Each choice is tried with the other cases tuned for it, so it comes first and recurses."""
     while True:
         with compiling():
             cases = {case: tiles for case, tiles in cases_of(runner, work).items() if case not in done}
         if not cases:
             return
-        case = min(cases, key=lambda case: not case.startswith("height"))
+        case = min(cases, key=lambda case: not case.startswith(CHOICES))
         done.add(case)
         options = [*{json.dumps(t, sort_keys=True): t for t in [cases[case], *candidates(case, cases[case])]}.values()]
         with compiling() as binaries:
@@ -124,7 +135,7 @@ def tune(runner: Runner, work: Work, done: set[str]) -> None:
         times = []
         for tiles in options:
             with trying(runner, case, tiles):
-                if case.startswith("height"):
+                if case.startswith(CHOICES):
                     tune(runner, work, done)
                 times.append(microseconds(runner, work))
         ranked = sorted(zip(times, options, strict=True), key=lambda pair: pair[0])
@@ -134,7 +145,8 @@ def tune(runner: Runner, work: Work, done: set[str]) -> None:
 
 @torch.inference_mode()
 def main(model: str, *steps: str) -> None:
-    platform, done = platform_of(torch.device("cuda", 0)), set[str]()
+    platform = platform_of(torch.device("cuda", 0))
+    done = set(tile_table(platform).tuned)
     runner, path = build_runner(model, platform, LAYERS), table_path(platform)
     path.parent.mkdir(exist_ok=True)
     with torch.cuda.stream(torch.cuda.Stream()):

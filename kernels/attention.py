@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moeray.kernels.attention_plan import AttentionPlan, Geometry
-from moeray.kernels.launch import kernel, launch, release_next, wait_for_inputs
+from moeray.kernels.launch import kernel, launch, prefetch, release_next, wait_for_inputs
 from moeray.kernels.platform import platform_of
 from moeray.kernels.tiles import Tiles
 
@@ -65,7 +65,7 @@ def attend(
     def run(pieces: Tensor, into: Tensor, log_sums: Tensor | None, tiles: Tiles) -> None:
         entries = TensorDescriptor.from_tensor(cache.view(-1, width), [tiles["BLOCK_N"], block_d])
         launch(
-            _attend, (len(pieces) * kv_heads,), into, log_sums, queries, entries, page_table, pieces,
+            _attend, (len(pieces) * kv_heads,), into, log_sums, queries, cache, entries, page_table, pieces,
             scale * math.log2(math.e), page_table.stride(0), QUERY_STRIDE=queries.stride(0), KV_HEADS=kv_heads,
             GROUP=geometry.group, D=width, PAGE=page_size, BLOCK_D=block_d,
             **{name: value for name, value in tiles.items() if name != "programs_each"},
@@ -77,10 +77,10 @@ def attend(
         partials = queries.new_empty(len(plan.splits), heads, width, dtype=torch.float32)
         log_sums = partials.new_empty(len(plan.splits), heads)
         run(plan.splits, partials, log_sums, geometry.tiles(platform, len(plan.merges)))
-        block, warps = (128, 8) if len(plan.merges) <= 2 else (8, 1)
+        splits, columns, warps = (256, 16, 4) if len(plan.merges) <= 2 else (4, block_d, 1)
         launch(
-            _merge, (len(plan.merges), heads), out, partials, log_sums, plan.merges,
-            HEADS=heads, D=width, BLOCK_S=block, BLOCK_D=block_d, num_warps=warps,
+            _merge, (len(plan.merges), heads, block_d // columns), out, partials, log_sums, plan.merges,
+            HEADS=heads, D=width, BLOCK_S=splits, BLOCK_D=columns, num_warps=warps,
         )  # fmt: skip
     return out
 
@@ -107,10 +107,10 @@ def _visit_keys(
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _attend(
-    out: tl.tensor, log_sums: tl.tensor, queries: tl.tensor, entries: tl.tensor, page_table: tl.tensor,
-    pieces: tl.tensor, scale: float, table_stride: int, QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr,
+    out: tl.tensor, log_sums: tl.tensor, queries: tl.tensor, cache: tl.tensor, entries: tl.tensor,
+    page_table: tl.tensor, pieces: tl.tensor, scale: float, table_stride: int, QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr, PAGES_AHEAD: tl.constexpr = 0,
 ) -> None:  # fmt: skip
     """One piece for one KV head. The tile's rows are the piece's tokens times the heads that share that KV head."""
     release_next(OVERLAP)
@@ -118,6 +118,13 @@ def _attend(
     piece = pieces + 5 * index
     first, count, row = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
     start, stop = tl.load(piece + 3), tl.load(piece + 4)
+    pages = page_table + row * table_stride
+    if PAGES_AHEAD:  # the memory bus is idle while the small kernels ahead of this one run
+        half = tl.arange(0, 128)  # of a page: its keys, or its values
+        wanted = (half < 2 * PAGES_AHEAD) & ((start // PAGE + half // 2) * PAGE < stop)
+        page = tl.load(pages + start // PAGE + half // 2, wanted, 0).to(tl.int64)
+        size = PAGE * D * cache.dtype.element_ty.primitive_bitwidth // 8
+        prefetch(cache + ((2 * page + half % 2) * KV_HEADS + kv_head) * PAGE * D, tl.where(wanted, size, 0), OVERLAP)
     wait_for_inputs(OVERLAP)
     if count == 0:
         return
@@ -128,7 +135,6 @@ def _attend(
     query = tl.load(queries + ((first + token).to(tl.int64) * QUERY_STRIDE + head * D)[:, None] + column, inside, 0.0)
     mass = tl.zeros((BLOCK_M,), tl.float32)
     state = (tl.zeros((BLOCK_M, BLOCK_D), tl.float32), mass - float("inf"), mass)
-    pages = page_table + row * table_stride
     if log_sums is None:  # splits are short, and a second loop would drain their pipeline
         seen_by_all = (stop - count + 1) // BLOCK_N * BLOCK_N
         state = _visit_keys(state, query, None, entries, pages, kv_head, 0, seen_by_all, scale, KV_HEADS, PAGE, BLOCK_N)
@@ -151,7 +157,7 @@ def _merge(
     release_next(OVERLAP)
     merge, head = merges + 3 * tl.program_id(0), tl.program_id(1)
     token, first, count = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)
-    column = tl.arange(0, BLOCK_D)
+    column = tl.program_id(2) * BLOCK_D + tl.arange(0, BLOCK_D)
     wait_for_inputs(OVERLAP)
     total, highest, mass = tl.zeros((BLOCK_D,), tl.float32), -float("inf"), 0.0
     for start in range(0, count, BLOCK_S):

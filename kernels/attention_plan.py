@@ -52,7 +52,7 @@ class Geometry(NamedTuple):
         tiles = {"BLOCK_N": min(self.page_size, 64), "num_warps": 4, "num_stages": stages}
         if not singles:
             return tile_table(platform).get("attention", *self, default=tiles | {"BLOCK_M": max(rows, 64)})
-        default = tiles | {"BLOCK_M": max(rows, 16), "num_stages": 2 * stages - 1, "programs_each": 3}
+        default = tiles | {"BLOCK_M": max(rows, 16), "num_stages": 2 * stages - 1, "programs_each": 3, "PAGES_AHEAD": 1}
         return tile_table(platform).get("split_attention", *self, "few" if singles <= 8 else "many", default=default)
 
 

@@ -12,6 +12,7 @@ from moeray.kernels.permute import mix, permute
 
 # Up to here tokens seldom share an expert, so sorting them saves less than it costs.
 UNSORTED_TOKENS = 2
+UNEVENNESS = 1.4  # a busy expert's tokens over the mean
 
 
 def run_experts_reference(x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
@@ -38,5 +39,5 @@ def run_experts(x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrix, do
     if len(x) <= UNSORTED_TOKENS:
         return mix_matvec(matvec(x, gate_up, is_gated=True, experts=experts), down, experts, weights)
     count = len(down.values)
-    order = permute(experts, count, rows_in_tile(experts.numel() / count, gate_up))
+    order = permute(experts, count, rows_in_tile(UNEVENNESS * experts.numel() / count, gate_up))
     return mix(matmul(matmul(x, gate_up, is_gated=True, order=order), down, order=order), experts, weights)

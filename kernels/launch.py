@@ -78,3 +78,13 @@ def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
     """Returns when every earlier kernel has ended. Every program must call it: the next kernel's wait relies on it."""
     if OVERLAP:
         gdc_wait()
+
+
+@triton.jit
+def prefetch(starts: tl.tensor, sizes: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    """Asks the L2 cache for `sizes` bytes (multiples of 16, or 0) at each pointer. It is safe before the wait."""
+    if OVERLAP:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
+            "=r,l,r", [starts.to(tl.int64), sizes], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip

@@ -9,6 +9,8 @@ from moeray.kernels.matmul import matmul
 from moeray.kernels.matrix import Matrix
 from moeray.kernels.matvec import matvec
 from moeray.kernels.norm import Norm, add_norm, add_norm_reference
+from moeray.kernels.platform import platform_of
+from moeray.kernels.tiles import tile_table
 
 
 def linear_reference(x: Tensor, matrix: Matrix, is_gated: bool = False, dtype: torch.dtype | None = None) -> Tensor:
@@ -21,10 +23,17 @@ def linear(x: Tensor, matrix: Matrix, is_gated: bool = False, dtype: torch.dtype
     """x [tokens, K] times `matrix` [N, K] transposed; if `is_gated`, silu(gate) * up of the result's two halves."""
     if len(x) == 1:
         return matvec(x, matrix, is_gated=is_gated, dtype=dtype)
-    if matrix.scales is not None:
+    if matrix.scales is not None or _beats_cublas(len(x), matrix, is_gated):
         return matmul(x, matrix, is_gated=is_gated, dtype=dtype)
     out = torch.mm(x, matrix.values.T) if dtype in (None, x.dtype) else torch.mm(x, matrix.values.T, out_dtype=dtype)
     return swiglu(out) if is_gated else out
+
+
+def _beats_cublas(tokens: int, matrix: Matrix, is_gated: bool) -> bool:
+    """Where tuning found so: our kernel overlaps its neighbours and fuses the activation, and cuBLAS does neither."""
+    table, shape = tile_table(platform_of(matrix.values.device)), "x".join(map(str, matrix.values.shape))
+    size = next((size for size in (16, 32, 64, 256, 1024) if tokens <= size), "more")
+    return bool(table.get("own", matrix.values.dtype, shape, is_gated, size, default={"kernel": 0})["kernel"])
 
 
 def norm_linear_reference(

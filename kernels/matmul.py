@@ -1,4 +1,4 @@
-"""The tiled matrix product: grouped over experts, or dense with block-FP8 weights."""
+"""The tiled matrix product: grouped over experts, or dense where cuBLAS cannot do it or is slower."""
 
 import torch
 import triton
@@ -7,17 +7,19 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moeray.kernels.activation import gated
-from moeray.kernels.launch import launch, release_next, wait_for_inputs
+from moeray.kernels.launch import launch, prefetch, release_next, wait_for_inputs
 from moeray.kernels.matrix import Matrix
 from moeray.kernels.permute import Permutation
 from moeray.kernels.platform import platform_of
 from moeray.kernels.quantize import quantize
 from moeray.kernels.tiles import Tiles, tile_table
 
+PREFETCHED_WEIGHTS = tl.constexpr(12 << 20)  # a larger matrix would push itself out of the L2 cache
+
 
 def rows_in_tile(rows: float, matrix: Matrix) -> int:
-    """The tile height for a matrix that meets about this many rows: tall enough to read its weights only once."""
-    case = min(max(triton.next_power_of_2(int(1.4 * rows)), 16), 256)
+    """The tile height for a matrix that meets up to about this many rows: tall enough to read its weights only once."""
+    case = min(max(triton.next_power_of_2(int(rows)), 16), 256)
     default = {"BLOCK_M": min(case, 128 if matrix.values.itemsize == 2 else 64)}
     table, shape = tile_table(platform_of(matrix.values.device)), "x".join(map(str, matrix.values.shape))
     return table.get("height", matrix.values.dtype, shape, case, default=default)["BLOCK_M"]
@@ -44,16 +46,24 @@ def matmul(
     block_m = rows_in_tile(len(x), matrix) if order is None else order.block_size
     tiles = dict(_tiles(matrix, block_m, is_gated))
     block_n, block_k, programs_each = tiles["BLOCK_N"], tiles["BLOCK_K"], tiles.pop("programs_each")
-    programs = (triton.cdiv(len(x), block_m) if order is None else len(order.blocks)) * triton.cdiv(outputs, block_n)
+    splits = tiles.setdefault("SPLITS", 1)
+    target = out if splits == 1 else out.new_empty(splits, *out.shape, dtype=torch.float32)
+    blocks = triton.cdiv(len(x), block_m) if order is None else len(order.blocks)
+    programs = blocks * triton.cdiv(outputs, block_n)
     if programs_each:
         programs = min(programs, programs_each * platform_of(x.device).processors)
+    halves = matrix.values.view(
+        -1, outputs, columns
+    )  # a gated tile takes the same rows of the gate and of the up matrix
     launch(
-        _matmul, (programs,), out, x if gathers else TensorDescriptor.from_tensor(x, [block_m, block_k]), x_scales,
-        TensorDescriptor.from_tensor(matrix.values.view(-1, columns), [block_n, block_k]), matrix.scales,
+        _matmul, (programs, splits), target, x if gathers else TensorDescriptor.from_tensor(x, [block_m, block_k]),
+        x_scales, TensorDescriptor.from_tensor(halves, [2 if is_gated else 1, block_n, block_k]), *matrix,
         *(order[:3] if order else [None] * 3), len(x), N=outputs, K=columns, SCALE_N=matrix.block[0],
-        TOP_K=order.top_k if order else 1, GATED=is_gated, GATHER=gathers, PERSISTENT=programs_each > 0,
+        TOP_K=order.top_k if order else 1, HALVES=2 if is_gated else 1, GATHER=gathers, PERSISTENT=programs_each > 0,
         BLOCK_M=block_m, STAGES=tiles["num_stages"], **tiles,
     )  # fmt: skip
+    if splits > 1:
+        launch(_add_splits, (triton.cdiv(out.numel(), 512),), out, target, out.numel(), SPLITS=splits, BLOCK=512)
     return out
 
 
@@ -72,28 +82,27 @@ def _tiles(matrix: Matrix, block_m: int, is_gated: bool) -> Tiles:
     return tile_table(platform).get(name, values.dtype, shape, block, block_m, default=default)
 
 
-@triton.jit
-def _accumulate(
-    total: tl.tensor, x: tl.tensor, weights: tl.tensor, x_scale: tl.tensor, weight_scale: tl.tensor, SWAP: tl.constexpr
-) -> tl.tensor:
-    left, right = (weights, x.T) if SWAP else (x, weights.T)
-    if x_scale is None:
-        total = tl.dot(left, right, total, input_precision="ieee")
-    else:  # each block is summed apart: tensor cores add FP8 products in low precision
-        total += tl.dot(left, right) * tl.expand_dims(x_scale * tl.load(weight_scale), 0 if SWAP else 1)
-    return total
-
-
 @triton.jit(do_not_specialize=["rows"])
 def _matmul(
-    out: tl.tensor, x: tl.tensor, x_scales: tl.tensor, values: tl.tensor, scales: tl.tensor, slots: tl.tensor,
-    blocks: tl.tensor, block_count: tl.tensor, rows: int, N: tl.constexpr, K: tl.constexpr, SCALE_N: tl.constexpr,
-    TOP_K: tl.constexpr, GATED: tl.constexpr, GATHER: tl.constexpr, PERSISTENT: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    out: tl.tensor, x: tl.tensor, x_scales: tl.tensor, weights: tl.tensor, values: tl.tensor, scales: tl.tensor,
+    slots: tl.tensor, blocks: tl.tensor, block_count: tl.tensor, rows: int, N: tl.constexpr, K: tl.constexpr,
+    SCALE_N: tl.constexpr, TOP_K: tl.constexpr, HALVES: tl.constexpr, GATHER: tl.constexpr, PERSISTENT: tl.constexpr,
+    SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    """`weights` describes `values` to the copy engine. With `SPLITS`, each sums a part of K into its own `out`."""
     SWAP: tl.constexpr = BLOCK_M < 64  # Hopper's tensor cores want 64 rows on the left, so the weights go there
+    WIDTH: tl.constexpr = HALVES * BLOCK_N
     STEPS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
+    OWN_STEPS: tl.constexpr = STEPS // SPLITS
     ACROSS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    first_step = tl.program_id(1) * OWN_STEPS
+    if blocks is None and SWAP and HALVES == 1 and K % BLOCK_K == 0:  # few rows: the time goes to reading weights
+        release_next(OVERLAP)
+        early = tl.program_id(0) * BLOCK_N + tl.arange(0, 128)
+        size = OWN_STEPS * BLOCK_K * values.dtype.element_ty.primitive_bitwidth // 8
+        wanted = (tl.arange(0, 128) < BLOCK_N) & (early < N) & (N * K <= PREFETCHED_WEIGHTS)
+        prefetch(values + early.to(tl.int64) * K + first_step * BLOCK_K, tl.where(wanted, size, 0), OVERLAP)
     wait_for_inputs(OVERLAP)
     release_next(OVERLAP)
     down = tl.cdiv(rows, BLOCK_M) if blocks is None else tl.load(block_count)
@@ -104,30 +113,48 @@ def _matmul(
         else:
             entry, across = blocks + 3 * (tile // ACROSS), tile % ACROSS
             expert, start, stop = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-        first = expert * (2 * N if GATED else N) + across * BLOCK_N
         source = tl.minimum(start + tl.arange(0, BLOCK_M), stop - 1)
         if GATHER:
             source = tl.load(slots + source) // TOP_K
 
-        total = tl.zeros((BLOCK_N, BLOCK_M) if SWAP else (BLOCK_M, BLOCK_N), tl.float32)
-        up_total = tl.zeros_like(total)
-        for step in tl.range(STEPS, num_stages=STAGES):
+        total = tl.zeros((WIDTH, BLOCK_M) if SWAP else (BLOCK_M, WIDTH), tl.float32)
+        for own_step in tl.range(OWN_STEPS, num_stages=STAGES):
+            step = first_step + own_step
             if GATHER:
                 column = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
                 piece = tl.load(x + source[:, None] * K + column, (column < K) | (K % BLOCK_K == 0), 0.0)
             else:
                 piece = x.load([start, step * BLOCK_K])
-            x_scale = None if scales is None else tl.load(x_scales + source * STEPS + step)
-            scale = None if scales is None else scales + first // SCALE_N * STEPS + step
-            total = _accumulate(total, piece, values.load([first, step * BLOCK_K]), x_scale, scale, SWAP)
-            if GATED:
-                scale = None if scales is None else scales + (first + N) // SCALE_N * STEPS + step
-                up_total = _accumulate(up_total, piece, values.load([first + N, step * BLOCK_K]), x_scale, scale, SWAP)
+            weight = weights.load([expert * HALVES, across * BLOCK_N, step * BLOCK_K]).reshape(WIDTH, BLOCK_K)
+            left, right = (weight, piece.T) if SWAP else (piece, weight.T)
+            if scales is None:
+                total = tl.dot(left, right, total, input_precision="ieee")
+            else:  # each block is summed apart: tensor cores add FP8 products in low precision
+                at = scales + (expert * HALVES * N + across * BLOCK_N) // SCALE_N * STEPS + step
+                x_scale = tl.expand_dims(tl.load(x_scales + source * STEPS + step), 0 if SWAP else 1)
+                scale = x_scale * tl.load(at)
+                if HALVES == 2:
+                    is_gate = tl.expand_dims(tl.arange(0, WIDTH) < BLOCK_N, 1 if SWAP else 0)
+                    scale = tl.where(is_gate, scale, x_scale * tl.load(at + N // SCALE_N * STEPS))
+                total += tl.dot(left, right) * scale
 
-        if GATED:
-            total = gated(total, up_total)
-        result = total.to(out.dtype.element_ty)
+        result = total.T if SWAP else total
+        if HALVES == 2:
+            gate, up = result.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
+            result = gated(gate, up)
         row, output = start + tl.arange(0, BLOCK_M), across * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-        target = row if blocks is None or GATHER else tl.load(slots + row, row < stop, 0)
-        inside = (row < stop)[:, None] & (output < N)
-        tl.store(out + target.to(tl.int64)[:, None] * N + output, result.T if SWAP else result, inside)
+        target = row + tl.program_id(1) * rows if blocks is None or GATHER else tl.load(slots + row, row < stop, 0)
+        tl.store(out + target.to(tl.int64)[:, None] * N + output, result, (row < stop)[:, None] & (output < N))
+
+
+@triton.jit(do_not_specialize=["size"])
+def _add_splits(
+    out: tl.tensor, parts: tl.tensor, size: int, SPLITS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    release_next(OVERLAP)
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    wait_for_inputs(OVERLAP)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(parts + split * size + at, at < size)
+    tl.store(out + at, total, at < size)

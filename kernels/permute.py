@@ -9,6 +9,8 @@ from torch import Tensor
 
 from moeray.kernels.launch import kernel, launch, release_next, wait_for_inputs
 
+CHUNK = 32  # tokens
+
 
 class Permutation(NamedTuple):
     slots: Tensor  # [tokens * top_k] in order of expert, then of token; those with expert -1 are left out
@@ -41,48 +43,76 @@ def permute_reference(experts: Tensor, count: int, block_size: int) -> Permutati
 
 @kernel(permute_reference)
 def permute(experts: Tensor, count: int, block_size: int) -> Permutation:
-    """Groups the slots of `experts` [tokens, top_k] by expert, in blocks of at most `block_size`."""
-    out, slots = _allocate(experts, count, block_size), experts.numel()
-    chunk, warps = (512, 4) if slots <= 1024 else (4096, 16)
-    launch(
-        _permute, (count,), out.slots, out.blocks, out.block_count, experts, slots, block_size,
-        BINS=max(triton.next_power_of_2(count), 32), CHUNK=chunk, num_warps=warps,
-    )  # fmt: skip
+    """Groups the slots of `experts` [tokens, top_k] by expert, in blocks of at most `block_size`.
+
+    It is a counting sort over chunks of tokens, with no atomics. A token's experts are distinct.
+    """
+    out, (tokens, top_k) = _allocate(experts, count, block_size), experts.shape
+    bins, chunks, loads = triton.next_power_of_2(count), triton.cdiv(tokens, CHUNK), None
+    sizes = {"TOP_K": top_k, "BINS": bins, "CHUNK": CHUNK, "num_warps": 8}
+    if chunks > 1:
+        loads = experts.new_empty(chunks, bins)
+        launch(_count, (chunks,), loads, experts, tokens, **sizes)
+    launch(_permute, (chunks,), out.slots, out.blocks, out.block_count, experts, loads, tokens, block_size, **sizes)
     return out
 
 
-@triton.jit(do_not_specialize=["slot_count", "block_size"])
-def _permute(
-    slots: tl.tensor, blocks: tl.tensor, block_count: tl.tensor, experts: tl.tensor, slot_count: int, block_size: int,
-    BINS: tl.constexpr, CHUNK: tl.constexpr, OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program for each expert. It reads all slots twice, which needs no atomics and so keeps their order."""
-    release_next(OVERLAP)
-    expert = tl.program_id(0)
-    wait_for_inputs(OVERLAP)
-    loads = tl.zeros((BINS,), tl.int32)
-    for first in range(0, slot_count, CHUNK):
-        slot = first + tl.arange(0, CHUNK)
-        chosen = tl.load(experts + slot, slot < slot_count, -1)
-        loads += tl.histogram(chosen, BINS, chosen >= 0)
-    earlier = tl.arange(0, BINS) < expert
-    start = tl.sum(tl.where(earlier, loads, 0))
-    first_block = tl.sum(tl.where(earlier, tl.cdiv(loads, block_size), 0))
+@triton.jit
+def _slot_table(
+    experts: tl.tensor, tokens: int, TOP_K: tl.constexpr, BINS: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tensor:
+    """[CHUNK, BINS]: the slot by which each token of this program's chunk chose each expert, or -1."""
+    token = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)[:, None]
+    table = tl.full((CHUNK, BINS), -1, tl.int32)
+    for choice in tl.static_range(TOP_K):
+        slot = token * TOP_K + choice
+        table = tl.where(tl.load(experts + slot, token < tokens, -1) == tl.arange(0, BINS)[None, :], slot, table)
+    return table
 
-    stop = start
-    for first in range(0, slot_count, CHUNK):
-        slot = first + tl.arange(0, CHUNK)
-        mine = (tl.load(experts + slot, slot < slot_count, -1) == expert).to(tl.int32)
-        tl.store(slots + stop + tl.cumsum(mine) - 1, slot, mine == 1)
-        stop += tl.sum(mine)
-    own_blocks = tl.cdiv(stop - start, block_size)
-    for block in range(own_blocks):
-        entry = blocks + 3 * (first_block + block)
-        tl.store(entry, expert)
-        tl.store(entry + 1, start + block * block_size)
-        tl.store(entry + 2, tl.minimum(start + (block + 1) * block_size, stop))
-    if expert == tl.num_programs(0) - 1:
-        tl.store(block_count, first_block + own_blocks)
+
+@triton.jit(do_not_specialize=["tokens"])
+def _count(
+    loads: tl.tensor, experts: tl.tensor, tokens: int,
+    TOP_K: tl.constexpr, BINS: tl.constexpr, CHUNK: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    release_next(OVERLAP)
+    wait_for_inputs(OVERLAP)
+    chosen = (_slot_table(experts, tokens, TOP_K, BINS, CHUNK) >= 0).to(tl.int32)
+    tl.store(loads + tl.program_id(0) * BINS + tl.arange(0, BINS), tl.sum(chosen, 0))
+
+
+@triton.jit(do_not_specialize=["tokens", "block_size"])
+def _permute(
+    slots: tl.tensor, blocks: tl.tensor, block_count: tl.tensor, experts: tl.tensor, loads: tl.tensor, tokens: int,
+    block_size: int, TOP_K: tl.constexpr, BINS: tl.constexpr, CHUNK: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    release_next(OVERLAP)
+    expert = tl.arange(0, BINS)
+    wait_for_inputs(OVERLAP)
+    table = _slot_table(experts, tokens, TOP_K, BINS, CHUNK)
+    chosen = (table >= 0).to(tl.int32)
+    if loads is None:
+        totals, earlier = tl.sum(chosen, 0), tl.zeros((BINS,), tl.int32)
+    else:
+        in_all, in_earlier = tl.zeros((CHUNK, BINS), tl.int32), tl.zeros((CHUNK, BINS), tl.int32)
+        for first in range(0, tl.num_programs(0), CHUNK):
+            chunk = first + tl.arange(0, CHUNK)[:, None]
+            load = tl.load(loads + chunk * BINS + expert[None, :], chunk < tl.num_programs(0), 0)
+            in_all, in_earlier = in_all + load, in_earlier + tl.where(chunk < tl.program_id(0), load, 0)
+        totals, earlier = tl.sum(in_all, 0), tl.sum(in_earlier, 0)
+    stops = tl.cumsum(totals)
+    starts = stops - totals
+    tl.store(slots + (starts + earlier)[None, :] + tl.cumsum(chosen, 0) - 1, table, table >= 0)
+
+    if tl.program_id(0) == 0:
+        counts = tl.cdiv(totals, block_size)
+        entries = blocks + 3 * (tl.cumsum(counts) - counts)
+        for block in range(tl.max(counts)):
+            start = starts + block * block_size
+            tl.store(entries + 3 * block, expert, block < counts)
+            tl.store(entries + 3 * block + 1, start, block < counts)
+            tl.store(entries + 3 * block + 2, tl.minimum(start + block_size, stops), block < counts)
+        tl.store(block_count, tl.sum(counts))
 
 
 def mix_reference(outputs: Tensor, experts: Tensor, weights: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ def test_any_logits_give_distinct_experts_that_exist(value):
 
 @pytest.mark.parametrize(("tokens", "count"), [(3, 40), (200, 6), (1500, 5)])
 def test_permute_matches_its_reference(tokens, count):
-    experts = torch.randint(-1, count - 1, (tokens, 3), dtype=torch.int32)
+    experts = torch.rand(tokens, count).topk(3).indices.int() - 1  # some are -1, and the last expert gets nothing
     actual, expected = permute(experts, count, 16), permute_reference(experts, count, 16)
     slots, blocks = int((experts >= 0).sum()), int(expected.block_count)
     assert int(actual.block_count) == blocks
