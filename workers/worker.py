@@ -21,8 +21,8 @@ class Worker:
 
     def open_rendezvous(self, host: str) -> tuple[str, int]:
         """On rank 0 of several: the address to give to every rank's `load`."""
-        self._store = meeting.open_store(host)
-        return host, self._store.port
+        self._store, address = meeting.open_store(host)
+        return address
 
     def load(self, rendezvous: tuple[str, int] | None = None, host: str = "127.0.0.1") -> Capacity:
         """All ranks call it together. `host` is the address at which the others reach this one."""

@@ -57,6 +57,6 @@ def _rank(rank, address, configs, sequences, schedule, out):
 
 def logits_on_ranks(configs, sequences, schedule, out):
     """For each rank, in a process of its own, the logits under each config."""
-    store, ranks = rendezvous.open_store("127.0.0.1"), configs[0].ranks
-    torch.multiprocessing.spawn(_rank, (("127.0.0.1", store.port), configs, sequences, schedule, out), nprocs=ranks)
+    (_store, address), ranks = rendezvous.open_store("127.0.0.1"), configs[0].ranks
+    torch.multiprocessing.spawn(_rank, (address, configs, sequences, schedule, out), nprocs=ranks)
     return [torch.load(out / f"{rank}.pt") for rank in range(ranks)]

@@ -1,9 +1,11 @@
 """How the ranks of an engine find each other."""
 
+import os
 import socket
+import tempfile
 from datetime import timedelta
 
-from torch.distributed import TCPStore
+from torch.distributed import FileStore, TCPStore
 
 from moeray.config import EngineConfig
 from moeray.kernels.platform import Platform
@@ -14,19 +16,25 @@ from moeray.workers.collectives.nccl import NcclGroup
 TIMEOUT = timedelta(minutes=10)
 
 
-def open_store(host: str) -> TCPStore:
-    """Rank 0's meeting point. It is handed a socket, as by itself it would listen on every address."""
+def open_store(host: str) -> tuple[object, tuple[str, int]]:
+    """Rank 0's meeting point, which it must hold on to, and the address for `join`."""
+    if host == "127.0.0.1":  # a file, as a TCPStore asks DNS for its peer's name; this one has no name to leave behind
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        return file, (f"/proc/{os.getpid()}/fd/{file.fileno()}", 0)
+    # The store is handed a socket, as by itself it would listen on every address.
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
-    return TCPStore(
+    store = TCPStore(
         host, port, is_master=True, timeout=TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
     )
+    return store, (host, port)
 
 
 def join(config: EngineConfig, rank: int, address: tuple[str, int] | None, host: str, platform: Platform) -> Group:
     if address is None:
         return Alone()
-    store = TCPStore(*address, timeout=TIMEOUT)
+    store = TCPStore(*address, timeout=TIMEOUT) if address[1] else FileStore(address[0])
+    store.set_timeout(TIMEOUT)
     if platform.is_gpu:
         return NcclGroup(store, rank, config.ranks, host, shares_gpu=config.gpus_per_rank < 1)
     return GlooGroup(store, rank, config.ranks, host)
