@@ -1,7 +1,8 @@
 """Usage: python -m benchmarks.roofline MODEL [STEP...]
 
 Prints the time of each kernel in a layer, beside the least that the GPU's measured rates allow. Kernels overlap, so a
-kernel's time runs from the end of the one before it to its own end: one that fetched its weights early can beat its floor.
+kernel's time runs from the end of the one before it to its own end: one that fetched its weights early can beat
+its floor.
 """
 
 import functools

@@ -108,9 +108,9 @@ def _visit_keys(
 @triton.jit(do_not_specialize=["table_stride"])
 def _attend(
     out: tl.tensor, log_sums: tl.tensor, queries: tl.tensor, cache: tl.tensor, entries: tl.tensor,
-    page_table: tl.tensor, pieces: tl.tensor, scale: float, table_stride: int, QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr, PAGES_AHEAD: tl.constexpr = 0,
+    page_table: tl.tensor, pieces: tl.tensor, scale: float, table_stride: int, QUERY_STRIDE: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr, PAGES_AHEAD: tl.constexpr = 0,
 ) -> None:  # fmt: skip
     """One piece for one KV head. The tile's rows are the piece's tokens times the heads that share that KV head."""
     release_next(OVERLAP)

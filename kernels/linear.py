@@ -14,7 +14,9 @@ from moeray.kernels.tiles import tile_table
 
 
 def linear_reference(x: Tensor, matrix: Matrix, is_gated: bool = False, dtype: torch.dtype | None = None) -> Tensor:
-    out = torch.nn.functional.linear(x, matrix.dequantized(x.dtype))
+    # oneDNN repacks the weights at each call. For one bf16 row on an EPYC core it read 3 GB/s, and torch's own code 12.
+    with torch.backends.mkldnn.flags(enabled=len(x) > 3, deterministic=None, allow_tf32=None, fp32_precision=None):
+        out = torch.nn.functional.linear(x, matrix.dequantized(x.dtype))
     return (swiglu_reference(out) if is_gated else out).to(dtype or x.dtype)
 
 

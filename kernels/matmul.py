@@ -12,6 +12,7 @@ from moeray.kernels.matrix import Matrix
 from moeray.kernels.permute import Permutation
 from moeray.kernels.platform import platform_of
 from moeray.kernels.quantize import quantize
+from moeray.kernels.splits import add_splits
 from moeray.kernels.tiles import Tiles, tile_table
 
 PREFETCHED_WEIGHTS = tl.constexpr(12 << 20)  # a larger matrix would push itself out of the L2 cache
@@ -40,14 +41,14 @@ def matmul(
     """
     (weight_rows, columns), gathers = matrix.values.shape[-2:], order is not None and is_gated
     outputs = weight_rows // 2 if is_gated else weight_rows
-    out = x.new_empty(len(x) if order is None else len(order.slots), outputs, dtype=dtype)
+    shape, dtype = (len(x) if order is None else len(order.slots), outputs), dtype or x.dtype
     x, x_scales = (x, None) if matrix.scales is None else quantize(x, matrix.block[1])
 
     block_m = rows_in_tile(len(x), matrix) if order is None else order.block_size
     tiles = dict(_tiles(matrix, block_m, is_gated))
     block_n, block_k, programs_each = tiles["BLOCK_N"], tiles["BLOCK_K"], tiles.pop("programs_each")
     splits = tiles.setdefault("SPLITS", 1)
-    target = out if splits == 1 else out.new_empty(splits, *out.shape, dtype=torch.float32)
+    out = x.new_empty(splits, *shape, dtype=dtype if splits == 1 else torch.float32)
     blocks = triton.cdiv(len(x), block_m) if order is None else len(order.blocks)
     programs = blocks * triton.cdiv(outputs, block_n)
     if programs_each:
@@ -56,15 +57,13 @@ def matmul(
         -1, outputs, columns
     )  # a gated tile takes the same rows of the gate and of the up matrix
     launch(
-        _matmul, (programs, splits), target, x if gathers else TensorDescriptor.from_tensor(x, [block_m, block_k]),
+        _matmul, (programs, splits), out, x if gathers else TensorDescriptor.from_tensor(x, [block_m, block_k]),
         x_scales, TensorDescriptor.from_tensor(halves, [2 if is_gated else 1, block_n, block_k]), *matrix,
         *(order[:3] if order else [None] * 3), len(x), N=outputs, K=columns, SCALE_N=matrix.block[0],
         TOP_K=order.top_k if order else 1, HALVES=2 if is_gated else 1, GATHER=gathers, PERSISTENT=programs_each > 0,
         BLOCK_M=block_m, STAGES=tiles["num_stages"], **tiles,
     )  # fmt: skip
-    if splits > 1:
-        launch(_add_splits, (triton.cdiv(out.numel(), 512),), out, target, out.numel(), SPLITS=splits, BLOCK=512)
-    return out
+    return out[0] if splits == 1 else add_splits(out, dtype)
 
 
 def _tiles(matrix: Matrix, block_m: int, is_gated: bool) -> Tiles:
@@ -145,16 +144,3 @@ def _matmul(
         row, output = start + tl.arange(0, BLOCK_M), across * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
         target = row + tl.program_id(1) * rows if blocks is None or GATHER else tl.load(slots + row, row < stop, 0)
         tl.store(out + target.to(tl.int64)[:, None] * N + output, result, (row < stop)[:, None] & (output < N))
-
-
-@triton.jit(do_not_specialize=["size"])
-def _add_splits(
-    out: tl.tensor, parts: tl.tensor, size: int, SPLITS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
-) -> None:
-    release_next(OVERLAP)
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    wait_for_inputs(OVERLAP)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for split in tl.static_range(SPLITS):
-        total += tl.load(parts + split * size + at, at < size)
-    tl.store(out + at, total, at < size)

@@ -1,6 +1,7 @@
 """What the rest of the code may know about the hardware."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -34,7 +35,7 @@ PLATFORMS = {"cpu": Platform(torch.device("cpu"), "CPU", uses_triton=False)}
 
 def platform_of(device: torch.device) -> Platform:
     if device.type not in PLATFORMS:
-        gpu = torch.cuda.get_device_properties(device)
+        gpu: Any = torch.cuda.get_device_properties(device)
         PLATFORMS[device.type] = Platform(
             device,
             gpu.name,

@@ -46,8 +46,8 @@ def rotate_and_store(
     query_heads = heads.shape[1] - 2 * kv_heads
     gains, eps = head_norm[:2] if head_norm else (None, 0.0)
     launch(
-        _rotate_and_store, (len(qkv) * triton.cdiv(heads.shape[1], block),), qkv, cache, positions, slots, angles, gains,
-        eps, HEADS=query_heads, KV_HEADS=kv_heads, D=width, PAGE=page_size, BLOCK_H=block,
+        _rotate_and_store, (len(qkv) * triton.cdiv(heads.shape[1], block),), qkv, cache, positions, slots, angles,
+        gains, eps, HEADS=query_heads, KV_HEADS=kv_heads, D=width, PAGE=page_size, BLOCK_H=block,
         BLOCK_D=triton.next_power_of_2(width // 2), num_warps=2,
     )  # fmt: skip
     return heads[:, :query_heads]

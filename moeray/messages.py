@@ -1,7 +1,7 @@
 """What travels between routers, the scheduler and the workers.
 
-    router ── Submit, Cancel ──▶ scheduler ── Step ──▶ every rank
-           ◀────── Report ──────           ◀─ StepResult ── rank 0
+router ── Submit, Cancel ──▶ scheduler ── Step ──▶ every rank
+       ◀────── Report ──────           ◀─ StepResult ── rank 0
 """
 
 from typing import Literal, Protocol

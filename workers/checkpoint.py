@@ -70,7 +70,8 @@ def open_tensors(config: EngineConfig) -> dict[str, Any]:
         files = sorted(set(_read_json(folder / INDEX).get("weight_map", {}).values()))
     else:
         files = [SINGLE_FILE]
-    folder, tensors = model_folder(config.model, config.revision, files), {}
+    folder = model_folder(config.model, config.revision, files)
+    tensors: dict[str, Any] = {}
     for name in files:
         if not (folder / name).exists():
             raise StartupError(

@@ -17,7 +17,7 @@ from moeray.workers.graphs import Graphs, graph_sizes
 from moeray.workers.rows import Work
 from moeray.workers.runner import Runner
 
-NO_WORK = Work(*np.zeros((3, 0), np.int64), np.zeros(0, bool))  # every token is padding
+NO_WORK = Work(np.zeros(0, int), np.zeros(0, int), np.zeros(0, int), np.zeros(0, bool))  # every token is padding
 COSTLIEST = Sampling(
     max_tokens=1, temperature=1, top_k=1, presence_penalty=1, logit_bias={0: 1}, logprobs=20, prompt_logprobs=20
 )

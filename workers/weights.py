@@ -13,6 +13,8 @@ from moeray.kernels.matrix import Matrix
 
 SMALLEST_BLOCK = 32  # an FP8 tensor-core product is 32 deep
 
+Index = tuple[int | slice, ...]
+
 
 class Piece(NamedTuple):
     """Some rows and columns of the stored matrix `name`.weight, or of one matrix in a stored stack."""
@@ -32,9 +34,9 @@ class Read(NamedTuple):
     """target[place] = stored[name][part], where `repeats` first refines a table of scales to smaller blocks."""
 
     target: Tensor
-    place: tuple[int | slice, ...]
+    place: Index
     name: str
-    part: tuple[int | slice, ...]
+    part: Index
     repeats: tuple[int, int] | None = None
 
 
@@ -100,7 +102,7 @@ class Weights:
                 self.shapes[f"{name}.{suffix}"] = (*stack, -(-rows // stored_block[0]), -(-columns // stored_block[1]))
                 if index in own:
                     place = (index - own.start, _slice(range(start, start + len(wanted_rows)), block[0]))
-                    part = (*stack_index, _slice(wanted_rows, block[0]), _slice(wanted_columns, block[1]))
+                    part: Index = (*stack_index, _slice(wanted_rows, block[0]), _slice(wanted_columns, block[1]))
                     self.reads.append(Read(target, place, f"{name}.{suffix}", part, repeats))
                 start += len(wanted_rows)
 

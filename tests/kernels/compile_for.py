@@ -12,7 +12,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from moeray.config import EngineConfig
+from moeray.kernels.launch import compiling
 from moeray.kernels.platform import PLATFORMS, Platform
+from moeray.kernels.splits import add_splits
 from moeray.workers.collectives.group import Alone
 from moeray.workers.startup import Startup
 from moeray.workers.warmup import compile_kernels
@@ -38,6 +40,9 @@ def main(capability, model, max_tokens=8192):
     config = EngineConfig(model=model, hf_overrides={"num_hidden_layers": 2}, max_num_batched_tokens=int(max_tokens))
     startup = Startup(config, pretend_gpu(int(capability)), Alone())
     binaries = compile_kernels(startup.build(None)[0], startup.max_sequences, startup.max_tokens)
+    with compiling() as tuned_only:  # start-up meets it only on a GPU whose table asks for splits
+        add_splits(torch.empty(2, 16, 128, device="meta"), torch.bfloat16)
+    binaries += tuned_only
     print(json.dumps([(binary.name, binary.metadata.shared) for binary in binaries if binary.asm["cubin"]]))
 
 

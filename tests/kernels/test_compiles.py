@@ -12,9 +12,9 @@ from tests.kernels.compile_for import GPUS
 
 ROOT = Path(__file__).parents[2]
 QWEN3_30B = {
-    "model_type": "qwen3_moe", "hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
-    "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "intermediate_size": 6144,
-    "mlp_only_layers": [1], "vocab_size": 151_936, "dtype": "bfloat16",
+    "model_type": "qwen3_moe", "hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4,
+    "head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
+    "intermediate_size": 6144, "mlp_only_layers": [1], "vocab_size": 151_936, "dtype": "bfloat16",
 }  # fmt: skip
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}, "mlp_only_layers": []}
 

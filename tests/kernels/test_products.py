@@ -5,6 +5,7 @@ from moeray.kernels.experts import run_experts, run_experts_reference
 from moeray.kernels.linear import linear, linear_reference, norm_linear, norm_linear_reference
 from moeray.kernels.matrix import Matrix
 from moeray.kernels.norm import Norm
+from moeray.kernels.tiles import TileTable
 from tests.devices import HALF, ON_GPU, TOLERANCES, assert_close
 from tests.tiny_models import to_block_fp8
 
@@ -60,14 +61,26 @@ def test_experts_match_their_reference(tokens, kind):
     )
 
 
+@pytest.mark.parametrize("choice", [{"SPLITS": 2}, {"programs_each": 1}], ids=["split", "persistent"])
+@pytest.mark.parametrize("kind", ["half", "fp8"])
+def test_what_tuning_may_choose_gives_the_same_product(monkeypatch, choice, kind):
+    dtype, block = FORMATS[kind]
+    x, matrix = torch.randn(20, 512, dtype=dtype), random_matrix((384, 512), dtype, block)
+    choices = {"own": {"kernel": 1}, "matmul": choice}
+    monkeypatch.setattr(TileTable, "get", lambda self, name, *case, default: default | choices.get(name, {}))
+    assert_close(linear(x, matrix), linear_reference(x, matrix), FP8_TOLERANCE if block else None)
+
+
 @pytest.mark.skipif(not ON_GPU, reason="too slow for the interpreter")
 @pytest.mark.parametrize("tokens", [1, 2, 32, 256, 512, 1000, 4096])
 @pytest.mark.parametrize("kind", ["half", "fp8"])
 def test_tuned_tiles_match_the_references_at_real_shapes(tokens, kind):
     dtype, block = FORMATS[kind]
     gate_up, down = random_matrix((128, 1536, 2048), dtype, block), random_matrix((128, 2048, 768), dtype, block)
-    x, dense = torch.randn(tokens, 2048, dtype=dtype), random_matrix((5120, 2048), dtype, block)
+    x = torch.randn(tokens, 2048, dtype=dtype)
     arguments = x, torch.rand(tokens, 128).topk(8).indices.int(), torch.rand(tokens, 8), gate_up, down
     tolerance = FP8_TOLERANCE if block else TOLERANCES[dtype]
     assert_close(run_experts(*arguments), run_experts_reference(*arguments), tolerance)
-    assert_close(linear(x, dense), linear_reference(x, dense), tolerance)
+    for shape, is_gated in ((5120, 2048), False), ((2048, 4096), False), ((4096, 12288), False), ((24576, 4096), True):
+        arguments = torch.randn(tokens, shape[1], dtype=dtype), random_matrix(shape, dtype, block), is_gated
+        assert_close(linear(*arguments), linear_reference(*arguments), tolerance)

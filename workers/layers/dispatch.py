@@ -10,8 +10,8 @@ from moeray.workers.collectives.group import Group
 class Dispatch:
     """One layer's exchange. Each rank sends its own slice of the tokens, and a token goes to a rank at most once.
 
-    With `fixed_shape`, every rank gets room for the whole slice, so that no size depends on the routing and a CUDA graph
-    can hold the exchange. Otherwise only the tokens that a rank needs are sent, at the cost of reading the counts.
+    With `fixed_shape`, every rank gets room for the whole slice, so that no size depends on the routing and a CUDA
+    graph can hold the exchange. Otherwise a rank is sent only the tokens it needs, at the cost of reading the counts.
     """
 
     def __init__(self, group: Group, experts_each: int, fixed_shape: bool) -> None:

@@ -1,4 +1,4 @@
-"""The mixture-of-experts block. Experts are cut across ranks like any matrix, or placed whole and reached by all-to-all."""
+"""The mixture-of-experts block. Experts are cut across ranks, or placed whole and reached by all-to-all."""
 
 from collections.abc import Callable
 

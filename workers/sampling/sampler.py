@@ -43,8 +43,9 @@ class Sampler:
         self.settings[row] = (sampling.temperature, *filters) if sampling.temperature >= COLDEST else (0, *UNFILTERED)
         self.keys[row] = scramble(scramble(np.array([sampling.seed]), np.zeros(1)), np.array([sampling.index]))[0]
         self.histories[row] = list(admission.tokens)
-        for listener in (*self.rules, self.logprobs):
-            listener.admit(admission)
+        self.logprobs.admit(admission)
+        for rule in self.rules:
+            rule.admit(admission)
 
     def sample(self, hidden: Tensor, work: Work) -> PendingStep:
         prompt_reports = self.logprobs.of_prompts(hidden, work)
