@@ -79,6 +79,7 @@ class LLM:
     def close(self) -> None:
         """Frees the model and whatever was started for it."""
         self._finalizer()
+        self._model.grammar_trials.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,14 +1,13 @@
 """Writes structured outputs and enforced tool calls as one llguidance grammar, and refuses one that cannot compile."""
 
 import json
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from moeray.grammar_compiler import Compiled, GrammarCompiler
 from moeray.serving import limits
 from moeray.serving.errors import RequestError
+from moeray.serving.generation.grammar_trial import GrammarRefusedError, GrammarTrials
 from moeray.serving.generation.request import Chat, Tool
 from moeray.serving.parsing.tool_formats import ToolFormat
 from moeray.serving.sampling_params import StructuredOutputsParams
@@ -24,10 +23,10 @@ class Grammar(NamedTuple):
 
 
 class GrammarWriter:
-    def __init__(self, folder: Path, tokenizer: Tokenizer, tool_format: ToolFormat | None) -> None:
+    def __init__(self, trials: GrammarTrials, tokenizer: Tokenizer, tool_format: ToolFormat | None) -> None:
         self._tokenizer = tokenizer
         self._form = tool_format
-        self._compiler = GrammarCompiler(folder / "tokenizer.json")
+        self._trials = trials
 
     def write(self, shape: StructuredOutputsParams | None, field: str, chat: Chat | None) -> Grammar:
         """The grammar of an answer that has `shape` (which the client calls `field`), or is calls to `chat`'s tools."""
@@ -48,14 +47,14 @@ class GrammarWriter:
         return self._checked(lark, [field] * (shape is not None) + ["tools"] * ("calls" in rules or shape is None))
 
     def _checked(self, lark: str, fields: list[str]) -> Grammar:
-        compiled = Compiled(None, f"it has {len(lark.encode())} bytes, and the limit is {limits.GRAMMAR_BYTES}")
-        if len(lark.encode()) <= limits.GRAMMAR_BYTES:
-            compiled = self._compiler.compile(lark)
-        if compiled.seconds > limits.GRAMMAR_SECONDS:
-            compiled = Compiled(None, f"it takes more than {limits.GRAMMAR_SECONDS} s to compile; make it simpler")
-        if compiled.start is None:
-            raise RequestError(f"the grammar of {' and '.join(fields)} cannot be enforced: {compiled.error}", fields[0])
-        return Grammar(lark, compiled.seconds)
+        try:
+            if (size := len(lark.encode())) > limits.GRAMMAR_BYTES:
+                raise GrammarRefusedError(f"it has {size} bytes, and the limit is {limits.GRAMMAR_BYTES}")
+            return Grammar(lark, self._trials.seconds(lark))
+        except GrammarRefusedError as cause:
+            raise RequestError(
+                f"the grammar of {' and '.join(fields)} cannot be enforced: {cause}", fields[0]
+            ) from None
 
     def _free_text(self, form: ToolFormat) -> str:
         """Any text that the parser would not take for a call."""

@@ -4,7 +4,6 @@ import operator
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 
 from moeray.config import EngineConfig
 from moeray.hub import model_folder
@@ -13,6 +12,7 @@ from moeray.serving import limits
 from moeray.serving.errors import RequestError
 from moeray.serving.generation.conversation import ChatRenderer
 from moeray.serving.generation.defaults import ModelDefaults
+from moeray.serving.generation.grammar_trial import GrammarTrials
 from moeray.serving.generation.grammars import Grammar, GrammarWriter
 from moeray.serving.generation.request import Chat, Prompt, Request
 from moeray.serving.parsing import reasoning
@@ -52,7 +52,7 @@ class ServedModel:
             if (end := self._tokenizer.token_id(self._tokenizer.named_tokens.get("eos_token", ""))) is not None:
                 self.end_tokens.add(end)
 
-        self._tokenizer_folder = folder
+        self.grammar_trials = GrammarTrials(folder / "tokenizer.json")
         source = template.source if template else ""
         self._reasons = reasoning.model_reasons(source, settings.reasoning_parser)
         form = tool_format(source, settings.tool_call_parser)
@@ -68,10 +68,6 @@ class ServedModel:
         if self._tokenizer is None:
             raise RequestError("text needs a tokenizer; give prompt_token_ids, or leave out skip_tokenizer_init")
         return self._tokenizer
-
-    @cached_property
-    def grammar_writer(self) -> GrammarWriter:
-        return GrammarWriter(self._tokenizer_folder, self.tokenizer, self.tool_format)
 
     def render(self, chat: Chat) -> str:
         if self._renderer is None:
@@ -132,7 +128,8 @@ class ServedModel:
         for name in ("ignore_eos", "min_tokens"):
             if getattr(params, name):
                 raise RequestError(f"{name} cannot be used with a grammar, which decides where the reply ends", name)
-        return self.grammar_writer.write(params.structured_outputs, request.format_field, chat)
+        writer = GrammarWriter(self.grammar_trials, self.tokenizer, self.tool_format)
+        return writer.write(params.structured_outputs, request.format_field, chat)
 
     def _thinking(
         self, params: SamplingParams, opened: bool | None, grammar: str | None, capacity: Capacity

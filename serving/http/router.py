@@ -66,7 +66,6 @@ class Router:
         self._log = RequestLog(settings.request_log, settings.request_log_text) if settings.request_log else None
         self._sequences = 0  # running or queued
         self._compilers = ThreadPoolExecutor(4, "moeray-grammar")  # apart, so slow grammars hold up no plain prompt
-        _ = model.grammar_writer  # made now, as that would stall every stream later
 
     async def receive(self, http: HttpRequest) -> Received:
         arrived_at = time.monotonic()

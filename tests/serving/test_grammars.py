@@ -84,3 +84,20 @@ def test_a_request_with_a_slow_grammar_waits_until_the_workers_have_compiled_it(
     words = [f"word {number * 7919}" for number in range(5000)]
     assert allowed_by(server, guided_choice=words)(words[-1])
     assert (server.engine.probes, len(server.engine.submits)) == (3, 1)
+
+
+def chain_of_references(length):
+    links = {str(place): {"$ref": f"#/$defs/{place + 1}"} for place in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [({"guided_json": chain_of_references(6000)}, "nests too deeply"), ({"guided_regex": "a?" * 100_000}, "0.2 s")],
+    ids=["stack", "time"],
+)
+def test_a_grammar_that_would_crash_or_hang_its_compiler_is_refused(server, monkeypatch, fields, cause):
+    monkeypatch.setattr("moeray.serving.limits.GRAMMAR_SECONDS", 0.2)
+    response = server.http.post("/v1/chat/completions", json={"messages": HELLO} | fields)
+    assert response.status_code == 400 and cause in response.text
+    assert allowed_by(server, guided_json=chain_of_references(100) | {"title": cause})("null")
