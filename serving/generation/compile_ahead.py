@@ -7,17 +7,18 @@ from moeray.messages import GRAMMAR_PENDING, Sampling
 from moeray.serving.generation.model import PreparedPrompt
 
 _QUICK_SECONDS = 0.005  # about one step, behind whose forward pass a quicker compile is hidden
+_FIRST = -(2**31)  # a probe costs one token; behind the queue, its request would wait out that queue for each probe
 
 
 async def compile_ahead(engine: EngineClient, prompts: list[PreparedPrompt]) -> None:
     slow = {prompt.sampling.grammar: prompt for prompt in prompts if prompt.compile_seconds > _QUICK_SECONDS}
     for grammar, prompt in slow.items():
-        while await _is_pending(engine, grammar, prompt.request.priority):
+        while await _is_pending(engine, grammar):
             await asyncio.sleep(prompt.compile_seconds / 3)
 
 
-async def _is_pending(engine: EngineClient, grammar: str | None, priority: int) -> bool:
-    probe = engine.submit([0], Sampling(max_tokens=1, grammar=grammar, compile_only=True), priority=priority)
+async def _is_pending(engine: EngineClient, grammar: str | None) -> bool:
+    probe = engine.submit([0], Sampling(max_tokens=1, grammar=grammar, compile_only=True), priority=_FIRST)
     try:
         return (await anext(probe))[-1].error == GRAMMAR_PENDING
     finally:

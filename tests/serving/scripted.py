@@ -100,7 +100,7 @@ class ScriptedEngine:
 
     def reset(self):
         self.submits = []
-        self.probes = self.pending_probes = 0
+        self.probes, self.pending_probes = [], 0
         self.say("Hello there")
 
     def say(self, script, per_step=1, then="stop", cached=0):
@@ -119,8 +119,8 @@ class ScriptedEngine:
     def send(self, orders):
         for order in orders:
             if isinstance(order, Submit) and order.sampling.compile_only:
-                self.probes += 1
-                answer = GRAMMAR_PENDING if self.probes <= self.pending_probes else GRAMMAR_COMPILED
+                self.probes.append(order)
+                answer = GRAMMAR_PENDING if len(self.probes) <= self.pending_probes else GRAMMAR_COMPILED
                 self.client.deliver(Report([Update(order.id, [], "error", error=answer)], Stats()))
             elif isinstance(order, Submit):
                 self.submits.append(order)

@@ -82,8 +82,9 @@ def test_a_keyword_that_no_grammar_expresses_is_refused_only_for_a_strict_tool(s
 def test_a_request_with_a_slow_grammar_waits_until_the_workers_have_compiled_it(server):
     server.engine.pending_probes = 2
     words = [f"word {number * 7919}" for number in range(5000)]
-    assert allowed_by(server, guided_choice=words)(words[-1])
-    assert (server.engine.probes, len(server.engine.submits)) == (3, 1)
+    assert allowed_by(server, guided_choice=words, priority=-5)(words[-1])
+    assert (len(server.engine.probes), len(server.engine.submits)) == (3, 1)
+    assert all(probe.priority < -5 for probe in server.engine.probes)
 
 
 def chain_of_references(length):
