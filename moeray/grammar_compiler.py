@@ -70,5 +70,8 @@ def _rename_markers(added: list[dict[str, Any]], vocabulary: dict[str, int] | li
 
 
 def cause(matcher: "LLMatcher") -> str:
-    line = matcher.get_error().strip().partition("\n")[0][:300]
+    line, _, rest = matcher.get_error().strip().partition("\n")
+    if line.endswith(":"):  # a bad regex is drawn next, and its fault comes after that
+        line += rest.partition("\nerror:")[2].partition("\n")[0]
+    line = line[:300]
     return "no text fits it" if line.startswith("NoExtension") else line

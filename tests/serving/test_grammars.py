@@ -72,11 +72,16 @@ def test_a_response_format_leaves_the_tools_callable(server):
     assert allowed("{}") and allowed(calls_in("qwen", "Paris")) and not allowed("Hello")
 
 
-def test_a_keyword_that_no_grammar_expresses_is_refused_only_for_a_strict_tool(server):
-    function = {"name": "f", "parameters": {"properties": {"a": {"type": "array", "uniqueItems": True}}}}
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [({"type": "array", "uniqueItems": True}, "uniqueItems"), ({"pattern": r"^(?!\.)\S+@\S+$"}, "look-around")],
+)
+def test_a_keyword_that_no_grammar_expresses_is_refused_only_for_a_strict_tool(server, schema, cause):
+    function = {"name": "f", "parameters": {"properties": {"a": schema}}}
     for strict, status in ((False, 200), (True, 400)):
         body = {"messages": HELLO, "tools": [{"function": function | {"strict": strict}}], "tool_choice": "required"}
-        assert server.http.post("/v1/chat/completions", json=body).status_code == status
+        response = server.http.post("/v1/chat/completions", json=body)
+        assert (response.status_code, cause in response.text) == (status, strict)
 
 
 def test_a_request_with_a_slow_grammar_waits_until_the_workers_have_compiled_it(server):
