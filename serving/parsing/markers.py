@@ -8,6 +8,7 @@ class MarkerSearch:
 
     def __init__(self, markers: Sequence[str]) -> None:
         self._markers = markers
+        self._initials = {marker[0] for marker in markers}
         self._held = ""
 
     def feed(self, text: str) -> tuple[str, str | None, str]:
@@ -19,21 +20,20 @@ class MarkerSearch:
             end, start = min(found)
             self._held = ""
             return text[:start], text[start:end], text[end:]
-        safe = min(_partial_start(text, marker) for marker in self._markers)
+        safe = self._partial_start(text)
         self._held = text[safe:]
         return text[:safe], None, ""
+
+    def _partial_start(self, text: str) -> int:
+        """Where the longest end of `text` that begins a marker starts. A place that fails is never tried again."""
+        for start, char in enumerate(text):
+            if char in self._initials and any(marker.startswith(text[start:]) for marker in self._markers):
+                return start
+        return len(text)
 
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
-
-
-def _partial_start(text: str, marker: str) -> int:
-    """Where the longest end of `text` that begins `marker` starts."""
-    start = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
-    while start >= 0 and not marker.startswith(text[start:]):
-        start = text.find(marker[0], start + 1)
-    return len(text) if start < 0 else start
 
 
 class Trimmer:

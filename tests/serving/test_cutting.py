@@ -1,9 +1,11 @@
 """However the model's text is cut into tokens, and the tokens into steps, the reply is the same."""
 
 import random
+import time
 
 import pytest
 
+from moeray.serving.parsing.markers import MarkerSearch
 from tests.serving.samples import ANTHROPIC_TOOL, CHAT_TOOL, HELLO, RESPONSES_TOOL, calls_in, events_of
 
 FRAGMENTS = [
@@ -99,3 +101,11 @@ def test_streamed_and_whole_replies_agree_however_the_text_is_cut(server_of, fam
         response = server.http.post(route, json=body | {"stream": True})
         assert folded(events_of(response)) == expected, text
         assert "\N{REPLACEMENT CHARACTER}" not in response.text
+
+
+def test_long_stop_strings_that_nearly_match_cost_little_for_each_token():
+    search = MarkerSearch(["a" + chr(200 + number) * 1023 for number in range(63)] + ["a" * 1023 + "b"])
+    assert search.feed("a" * 1023)[0] == ""
+    began = time.thread_time()
+    assert [search.feed("a")[0] for _ in range(100)] == ["a"] * 100
+    assert time.thread_time() - began < 0.3  # a search of all that is held, for each string, takes ten times this
