@@ -10,7 +10,7 @@ from moeray.serving.errors import RequestError, unsupported
 from moeray.serving.http.replies import json_response
 from moeray.serving.http.router import Router
 from moeray.serving.protocols import responses_request, wire
-from moeray.serving.protocols.responses_reply import ResponsesReply
+from moeray.serving.protocols.responses_reply import ResponsesReply, response_of
 from moeray.serving.protocols.responses_request import ResponsesBody
 from moeray.serving.response_store import ResponseStore
 
@@ -18,6 +18,10 @@ from moeray.serving.response_store import ResponseStore
 class _Record(msgspec.Struct):
     response: wire.Json
     items: list[Any]  # the whole conversation, so that a record outlives those before it
+
+
+class _ResponseAlone(msgspec.Struct):
+    response: wire.Json
 
 
 class ResponsesRoutes:
@@ -31,6 +35,8 @@ class ResponsesRoutes:
         if previous := wire.convert(received.json.get("previous_response_id") or "", str, "previous_response_id"):
             history = (await self._load(previous, "previous_response_id")).items
             received.small = False
+        if isinstance(given := received.json.get("input"), list) and await self._resolve_references(given):
+            received.small = False
 
         async def keep(body: ResponsesBody, reply: ResponsesReply) -> None:
             if body.store:
@@ -41,6 +47,24 @@ class ResponsesRoutes:
         return await self._router.generate(
             received, lambda json: responses_request.read(json, history), ResponsesReply, keep
         )
+
+    async def _resolve_references(self, items: list[Any]) -> bool:
+        """Puts stored output items in place of references, each at most once. Returns whether there were any."""
+        outputs: dict[str, dict[str, wire.Json]] = {}
+        for place, item in enumerate(items):
+            if not (isinstance(item, dict) and (item.get("type") == "item_reference" or item.keys() == {"id"})):
+                continue
+            at = f"input[{place}].id"
+            id = wire.convert(item.get("id"), str, at)
+            if (owner := response_of(id)) not in outputs:
+                if (record := await self._store.get(owner)) is None:
+                    raise _not_stored(id, at)
+                response = msgspec.json.decode(record, type=_ResponseAlone).response
+                outputs[owner] = {output["id"]: output for output in response["output"]}
+            if id not in outputs[owner]:
+                raise RequestError(f"{at} {id!r:.80} is named twice, or is no item of its response", at)
+            items[place] = outputs[owner].pop(id)
+        return bool(outputs)
 
     async def get(self, http: Request) -> Response:
         if http.query_params.get("stream") == "true":

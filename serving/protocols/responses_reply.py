@@ -4,12 +4,14 @@ import itertools
 import time
 from typing import Any
 
+import pydantic_core
+
 from moeray.serving.errors import RequestError
 from moeray.serving.generation.run import Generation
 from moeray.serving.parsing.parts import Part
 from moeray.serving.protocols.blocks import BlockReply
 from moeray.serving.protocols.openai_shapes import new_id, token_logprobs
-from moeray.serving.protocols.responses_request import ResponsesBody, full_name
+from moeray.serving.protocols.responses_request import FREE_TEXT, ResponsesBody, full_name
 from moeray.serving.protocols.wire import Json, named_event
 
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc", "arguments": "fc"}
@@ -24,8 +26,12 @@ class ResponsesReply(BlockReply):
         self._completed_at: int | None = None
         functions = body.functions()
         self._namespaced = {
-            full_name(space, tool.name): {"namespace": space, "name": tool.name} for space, tool in functions if space
+            full_name(space, tool.name): {"namespace": space, "name": tool.name}
+            for space, tool, _ in functions
+            if space
         }
+        self._custom_names = {full_name(space, tool.name) for space, tool, is_custom in functions if is_custom}
+        self._in_custom_call = False
         sampling = self._choice.prompt.sampling
         self._head = {
             "id": self.id,
@@ -40,12 +46,12 @@ class ResponsesReply(BlockReply):
             "max_output_tokens": body.max_output_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "tools": [_described(tool) for tool in body.tools],
+            "tools": [_described(tool) for tool in body.offered_tools().values()],
             "tool_choice": body.tool_choice,
             "parallel_tool_calls": body.parallel_tool_calls,
             "text": {"format": {"type": "text"}} | body.text,
             "reasoning": {"effort": body.reasoning.effort, "summary": None},
-            "truncation": body.truncation,
+            "truncation": "disabled",
             "metadata": body.metadata,
         }
 
@@ -66,12 +72,15 @@ class ResponsesReply(BlockReply):
 
     def _open(self, place: int, block: Part) -> bytes:
         item = self._item(place, block, "in_progress")
+        self._in_custom_call = item["type"] == "custom_tool_call"
         if block.kind == "call":
             return self._event("output_item.added", output_index=place, item=item)
         added = self._event("output_item.added", output_index=place, item=item | {"content": []})
         return added + self._item_event("content_part.added", place, block, part=self._content(block, []))
 
     def _grow(self, place: int, part: Part) -> bytes:
+        if self._in_custom_call:  # its text comes whole, once it can be taken out of its JSON
+            return b""
         if part.kind == "text":
             return self._item_event("output_text.delta", place, part, delta=part.text, logprobs=self._new_logprobs())
         kind = "reasoning_text.delta" if part.kind == "reasoning" else "function_call_arguments.delta"
@@ -79,7 +88,10 @@ class ResponsesReply(BlockReply):
 
     def _close(self, place: int, block: Part) -> bytes:
         item = self._finished_item(place, block)
-        if block.kind == "call":
+        if self._in_custom_call:
+            done = self._item_event("custom_tool_call_input.delta", place, block, delta=item["input"])
+            done += self._item_event("custom_tool_call_input.done", place, block, input=item["input"])
+        elif block.kind == "call":
             done = self._item_event(
                 "function_call_arguments.done", place, block, name=item["name"], arguments=block.text
             )
@@ -122,6 +134,8 @@ class ResponsesReply(BlockReply):
         item = {"id": self._item_id(place, block), "status": status}
         if block.kind == "call":
             name = self._namespaced.get(block.name, {"name": block.name})
+            if block.name in self._custom_names:
+                return item | {"type": "custom_tool_call", "call_id": block.id, "input": _free_text(block.text)} | name
             return item | {"type": "function_call", "call_id": block.id, "arguments": block.text} | name
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": [self._content(block, [])]}
@@ -143,6 +157,20 @@ class ResponsesReply(BlockReply):
     def _logprobs(self, start: int, end: int) -> list[Json]:
         choice = self._choice
         return token_logprobs(self._generation.model.tokenizer, choice.tokens[start:end], choice.logprobs[start:end])
+
+
+def response_of(item_id: str) -> str:
+    """The id of the response that made an item."""
+    return "resp_" + item_id.partition("_")[2][:32]
+
+
+def _free_text(arguments: str) -> str:
+    """A custom tool's input. Arguments of another shape go as they are, for the tool to refuse."""
+    try:
+        text = pydantic_core.from_json(arguments, allow_partial="trailing-strings")[FREE_TEXT]
+    except (ValueError, LookupError, TypeError):
+        return arguments
+    return text if isinstance(text, str) else arguments
 
 
 def _described(tool: Json) -> Json:

@@ -1,6 +1,6 @@
 """Reads a request to OpenAI's /v1/responses."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -12,6 +12,8 @@ from moeray.serving.protocols.wire import Json
 
 _REFUSED = (*fields.REFUSED_EVERYWHERE, "background", "context_management", "conversation", "moderation", "prompt")
 NAMESPACE_JOIN = "__"  # the model knows a function of a namespace by both names, joined
+FREE_TEXT = "input"  # the model knows a custom tool as a function with this one argument
+_WEB_SEARCH = ("web_search", "web_search_preview")
 
 
 class _MessageItem(msgspec.Struct):
@@ -35,6 +37,29 @@ class _CallItem(msgspec.Struct):
     namespace: str | None = None
 
 
+class _CustomCallItem(msgspec.Struct):
+    call_id: str
+    name: str
+    input: str = ""
+    namespace: str | None = None
+
+
+class _CustomFormat(msgspec.Struct):
+    definition: str = ""
+
+
+class _CustomTool(msgspec.Struct):
+    name: str
+    description: str | None = None
+    format: _CustomFormat = msgspec.field(default_factory=_CustomFormat)
+
+
+class Function(NamedTuple):
+    namespace: str | None
+    tool: Tool
+    is_custom: bool
+
+
 class _OutputItem(msgspec.Struct):
     call_id: str
     output: str | list[Any]
@@ -54,7 +79,7 @@ class _Reasoning(msgspec.Struct):
 
 
 class ResponsesBody(fields.GenerationFields, kw_only=True):
-    input: str | list[Any]
+    input: str | list[Any] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
@@ -66,7 +91,7 @@ class ResponsesBody(fields.GenerationFields, kw_only=True):
     reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
     include: list[str] = []
     top_logprobs: fields.TopLogprobs = 0
-    truncation: Literal["disabled"] = "disabled"
+    truncation: Literal["disabled", "auto"] = "disabled"  # either way, what does not fit is refused
     metadata: dict[str, str] = {}
     chat_template_kwargs: Json = {}
 
@@ -74,15 +99,30 @@ class ResponsesBody(fields.GenerationFields, kw_only=True):
     def items(self) -> list[Any]:
         return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
 
-    def functions(self) -> list[tuple[str | None, Tool]]:
-        """Each function, with its namespace if it has one."""
-        found: list[tuple[str | None, Tool]] = []
-        for place, tool in enumerate(self.tools):
+    def offered_tools(self) -> dict[int, Json]:
+        """By place. Codex lists web search beside its own tools, and a reply that never searches is a right one."""
+        own = {place: tool for place, tool in enumerate(self.tools) if tool.get("type") not in _WEB_SEARCH}
+        return own or dict(enumerate(self.tools))
+
+    def functions(self) -> list[Function]:
+        found: list[Function] = []
+        for place, tool in self.offered_tools().items():
             at, space, members = f"tools[{place}]", None, [tool]
             if tool.get("type") == "namespace":
                 space, members = msgspec.structs.astuple(wire.convert(tool, _Namespace, at))
-            found += [(space, wire.convert(function_of(member, at), Tool, at)) for member in members]
+            found += [_function(space, member, at) for member in members]
         return found
+
+
+def _function(namespace: str | None, member: Json, at: str) -> Function:
+    if member.get("type") != "custom":
+        return Function(namespace, wire.convert(function_of(member, at), Tool, at), False)
+    custom = wire.convert(member, _CustomTool, at)
+    text: Json = {"type": "string"}
+    if custom.format.definition:
+        text["description"] = f"Text in this grammar:\n{custom.format.definition}"
+    schema = {"type": "object", "properties": {FREE_TEXT: text}, "required": [FREE_TEXT], "additionalProperties": False}
+    return Function(namespace, Tool(custom.name, custom.description, schema), True)
 
 
 def full_name(namespace: str | None, name: str) -> str:
@@ -100,7 +140,7 @@ def read(json: Json, history: list[Any]) -> tuple[ResponsesBody, Request]:
         raise RequestError("input is empty; give at least one item", "input")
     chat = Chat(
         messages=messages,
-        tools=[msgspec.structs.replace(tool, name=full_name(space, tool.name)) for space, tool in body.functions()],
+        tools=[msgspec.structs.replace(tool, name=full_name(space, tool.name)) for space, tool, _ in body.functions()],
         parallel_tool_calls=body.parallel_tool_calls,
         **tool_choice_options(body.tool_choice),
         **fields.effort_options(body.reasoning.effort, body.chat_template_kwargs),
@@ -133,13 +173,17 @@ def _add_item(messages: list[Message], item: Any, at: str) -> None:
             call = wire.convert(item, _CallItem, at)
             name = full_name(call.namespace, call.name)
             _assistant_turn(messages).tool_calls.append(ToolCall(call.call_id, name, call.arguments))
-        case "function_call_output":
+        case "custom_tool_call":
+            custom = wire.convert(item, _CustomCallItem, at)
+            name, arguments = full_name(custom.namespace, custom.name), wire.encode({FREE_TEXT: custom.input}).decode()
+            _assistant_turn(messages).tool_calls.append(ToolCall(custom.call_id, name, arguments))
+        case "function_call_output" | "custom_tool_call_output":
             output = wire.convert(item, _OutputItem, at)
             messages.append(Message("tool", wire.text_of(output.output, f"{at}.output"), tool_call_id=output.call_id))
         case _:
             raise RequestError(
                 f"{at}: items of type {kind!r:.40} are not supported; "
-                "send message, reasoning, function_call and function_call_output items",
+                "send messages, reasoning, and calls of functions or custom tools with their outputs",
                 at,
             )
 

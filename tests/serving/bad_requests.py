@@ -4,7 +4,7 @@ import copy
 
 from hypothesis import strategies
 
-from tests.serving.samples import ANTHROPIC_TOOL, CHAT_TOOL, CITY, RESPONSES_TOOL
+from tests.serving.samples import ANTHROPIC_TOOL, CHAT_TOOL, CITY, CUSTOM_TOOL, RESPONSES_TOOL
 
 SAMPLING = {
     "stream": True,
@@ -60,8 +60,9 @@ RESPONSES = {
         {"type": "reasoning", "summary": [{"text": "a"}]},
         {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
         {"type": "function_call_output", "call_id": "c", "output": "d"},
+        {"type": "custom_tool_call", "call_id": "e", "name": "g", "input": "h"},
     ],
-    "tools": [RESPONSES_TOOL, {"type": "namespace", "name": "n", "tools": [RESPONSES_TOOL]}],
+    "tools": [RESPONSES_TOOL, {"type": "namespace", "name": "n", "tools": [RESPONSES_TOOL, CUSTOM_TOOL]}],
     "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "get_weather"}]},
     "text": {"format": {"type": "json_schema", "schema": CITY}},
     "previous_response_id": None,

@@ -8,6 +8,7 @@ CITY["additionalProperties"] = False
 FUNCTION = {"name": "get_weather", "description": "Get the current weather in a city.", "parameters": CITY}
 CHAT_TOOL = {"type": "function", "function": FUNCTION}
 RESPONSES_TOOL = {"type": "function", **FUNCTION}
+CUSTOM_TOOL = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": "a.b"}}
 ANTHROPIC_TOOL = {"name": "get_weather", "description": FUNCTION["description"], "input_schema": CITY}
 
 # The least that each generating route takes.

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from moeray.serving.response_store import MemoryStore
-from tests.serving.samples import RESPONSES_TOOL, calls_in, events_of
+from tests.serving.samples import CUSTOM_TOOL, RESPONSES_TOOL, calls_in, events_of
 
 EVERYTHING = "<think>hmm</think>Looking.\n" + calls_in("qwen", "Paris", "Rome")
 
@@ -80,6 +80,40 @@ def test_a_function_in_a_namespace_is_called_by_both_names(server):
     call = create(server, tools=tools).output[0]
     assert (call.namespace, call.name) == ("sky", "get_weather")
     assert "sky__get_weather" in server.engine.prompt
+
+
+def test_web_search_beside_an_agents_own_tools_is_left_out_and_the_response_shows_it(server):
+    response = create(server, tools=[RESPONSES_TOOL, {"type": "web_search"}], truncation="auto")
+    assert ([tool.type for tool in response.tools], response.truncation) == (["function"], "disabled")
+    assert "web_search" not in server.engine.prompt
+
+
+def test_a_custom_tool_is_called_with_free_text_that_can_be_sent_back(server):
+    written = '{"name": "patch", "arguments": {"input": "a\\nb"}}'
+    server.engine.say(f"<tool_call>{written}</tool_call>" + calls_in("qwen", "Paris"))
+    with server.openai.responses.stream(model="m", input="Hello", tools=[CUSTOM_TOOL, RESPONSES_TOOL]) as stream:
+        deltas = [(event.output_index, event.delta) for event in stream if event.type.endswith(".delta")]
+        call, other = stream.get_final_response().output
+    assert (call.type, call.input, other.type) == ("custom_tool_call", "a\nb", "function_call")
+    assert deltas[0] == (0, "a\nb") and "".join(delta for _, delta in deltas[1:]) == other.arguments
+    assert "a.b" in server.engine.prompt
+
+    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "done"}
+    create(server, input=[{"role": "user", "content": "Hello"}, call, result], tools=[CUSTOM_TOOL])
+    assert written in server.engine.prompt and "tool: done" in server.engine.prompt
+
+
+def test_a_reference_stands_for_a_stored_output_item(server):
+    server.engine.say(EVERYTHING)
+    output = create(server, tools=[RESPONSES_TOOL]).output
+    references = [{"type": "item_reference", "id": item.id} for item in output]
+    for items in (output, references):
+        create(server, input=[*items, {"role": "user", "content": "Go on"}])
+    assert server.engine.submits[-1].prompt == server.engine.submits[-2].prompt
+    with pytest.raises(openai.BadRequestError, match="twice"):
+        create(server, input=references * 2)
+    with pytest.raises(openai.NotFoundError, match=r"input\[0\].id"):
+        create(server, input=[{"type": "item_reference", "id": "msg_unknown"}])
 
 
 def test_the_store_forgets_the_least_recently_used_by_count_and_by_size():
