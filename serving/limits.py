@@ -6,6 +6,10 @@ TOOLS = 1024
 CHOICES = 128  # n
 SEQUENCES = 2048  # prompts times n
 LOGPROBS = 20
+# Totals over a request's sequences, each of which carries its own copy to the scheduler.
+TOTAL_PROMPT_TOKENS = 8 << 20
+TOTAL_PROMPT_LOGPROBS = 4 << 20  # positions times one more than the alternatives
+TOTAL_GRAMMAR_CHARS = 32 << 20
 LOGIT_BIASES = 1024
 STOP_STRINGS = 64
 STOP_STRING_CHARS = 1024

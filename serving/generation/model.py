@@ -87,7 +87,12 @@ class ServedModel:
             raise RequestError(f"cache_salt is longer than {limits.CACHE_SALT_CHARS} characters", "cache_salt")
         if params.stop_strings and not self.has_tokenizer:
             raise RequestError("stop strings need a tokenizer; use stop_token_ids", "stop")
-        return [self._prepare(request, prompt, capacity) for prompt in request.prompts]
+        prepared, tokens = [], 0
+        for prompt in request.prompts:
+            prepared.append(self._prepare(request, prompt, capacity))
+            tokens += len(prepared[-1].tokens) * params.n
+            _check_totals(prepared[-1].sampling, tokens, count)
+        return prepared
 
     def _prepare(self, request: Request, prompt: Prompt, capacity: Capacity) -> PreparedPrompt:
         chat = prompt if isinstance(prompt, Chat) else None
@@ -181,6 +186,17 @@ class ServedModel:
             grammar=grammar,
             thinking=thinking,
         )
+
+
+def _check_totals(sampling: Sampling, tokens: int, sequences: int) -> None:
+    scores_each = 0 if sampling.prompt_logprobs is None else sampling.prompt_logprobs + 1
+    for what, total, limit in (
+        ("prompt tokens", tokens, limits.TOTAL_PROMPT_TOKENS),
+        ("prompt logprobs", tokens * scores_each, limits.TOTAL_PROMPT_LOGPROBS),
+        ("characters of grammar", len(sampling.grammar or "") * sequences, limits.TOTAL_GRAMMAR_CHARS),
+    ):
+        if total > limit:
+            raise RequestError(f"prompts times n come to more than {limit} {what}; split the request", "n")
 
 
 def check_token_ids(tokens: Iterable[int], vocabulary: int, field: str) -> list[int]:

@@ -83,11 +83,14 @@ def test_a_bad_field_is_refused_by_name_on_every_route(server, fields, words):
         (COMPLETIONS, {"prompt": ["a", ""]}, "prompt"),
         (COMPLETIONS, {"prompt": [1, 512]}, "prompt has the token id 512"),
         (COMPLETIONS, {"prompt": ["a"] * 100, "n": 100}, "2048"),
+        (COMPLETIONS, {"prompt": "x" * 4000, "n": 128, "echo": True, "logprobs": 20}, "prompt logprobs"),
+        (COMPLETIONS, {"prompt": ["a"] * 2048, "guided_json": {"title": "x" * 20_000}}, "characters of grammar"),
         (COMPLETIONS, {"logprobs": 21}, "20"),
         (COMPLETIONS, {"suffix": "end"}, "suffix"),
         (COMPLETIONS, {"best_of": 3}, "best_of"),
         (RESPONSES, {"background": True}, "background"),
-        (RESPONSES, {"truncation": "auto"}, "truncation"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "web_search"),
+        (RESPONSES, {"input": None}, "input"),
         (RESPONSES, {"tools": [{"type": "file_search"}]}, "file_search"),
         (RESPONSES, {"text": {"format": BROKEN_FORMAT}}, "text.format"),
         (MESSAGES, {"max_tokens": None}, "max_tokens"),
@@ -100,6 +103,11 @@ def test_a_bad_field_is_refused_by_name_on_every_route(server, fields, words):
 def test_a_routes_own_bad_field_is_refused_by_name(server, route, fields, words):
     assert words in refusal(server, route, fields)
     assert not server.engine.submits
+
+
+def test_n_cannot_multiply_a_prompt_without_bound(server, monkeypatch):
+    monkeypatch.setattr(limits, "TOTAL_PROMPT_TOKENS", 1000)
+    assert "1000 prompt tokens" in refusal(server, COMPLETIONS, {"prompt": ["x" * 100] * 2, "n": 6})
 
 
 @pytest.mark.parametrize("route", BODIES)
