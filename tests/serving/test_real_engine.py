@@ -49,6 +49,8 @@ def test_generated_bad_requests_get_no_5xx_and_harm_no_running_stream(tiny):
         meanwhile = pool.submit(tokens)
         send()
         assert meanwhile.result() == tokens()
+        chosen = clients.http.post("/v1/completions", json={"prompt": "a", "guided_choice": ["yes"]})
+        assert chosen.json()["choices"][0]["text"] == "yes"  # above, a 400 for every grammar would pass
         assert clients.http.get("/health").status_code == 200
 
 
