@@ -3,7 +3,11 @@
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from moeray.config import EngineConfig
+from moeray.messages import GRAMMAR_FAILED, Admission, Sampling
+from moeray.serving.text.tokenizer import Tokenizer
 from tests.serving.samples import CHAT_TOOL, CITY, FUNCTION, HELLO, calls_in
+from tests.serving.scripted import VOCABULARY
 
 OTHER_TOOL = {"function": {"name": "get_time"}}
 STRICT_TOOL = {"function": FUNCTION | {"strict": True}}
@@ -107,3 +111,25 @@ def test_a_grammar_that_would_crash_or_hang_its_compiler_is_refused(server, monk
     response = server.http.post("/v1/chat/completions", json={"messages": HELLO} | fields)
     assert response.status_code == 400 and cause in response.text
     assert allowed_by(server, guided_json=chain_of_references(100) | {"title": cause})("null")
+
+
+def test_a_grammar_with_slow_masks_is_ended_and_its_neighbours_go_on(folder_of, monkeypatch):
+    import numpy as np
+    import torch
+
+    from moeray.workers.sampling import grammar
+    from moeray.workers.sampling.rules import Draws
+
+    monkeypatch.setattr(grammar, "MASK_SECONDS", 0.002)
+    monkeypatch.setattr(grammar, "OVERRUN_SECONDS", 0.02)
+    rule = grammar.Grammars(EngineConfig(model=str(folder_of("qwen"))))
+    letter = Tokenizer(folder_of("qwen")).token_id("a")
+    for row, regex in enumerate(["a+", "(a{100}){100}{10}"]):
+        rule.admit(Admission(row, [9], 1, 0, Sampling(max_tokens=99, grammar=f"start: /{regex}/")))
+    history, errors = [9], {}
+    while not errors and len(history) < 50:
+        logits = torch.zeros(2, VOCABULARY)
+        rule.apply(logits, Draws(np.arange(2), None, None, None, lambda row: history, errors))
+        assert logits.isfinite().nonzero().tolist() == [[0, letter], [1, letter]]  # as on a rank whose clock is kinder
+        history.append(letter)
+    assert errors == {1: f"{GRAMMAR_FAILED}: {grammar.TOO_SLOW}"}

@@ -1,6 +1,7 @@
 """Masks the tokens that a sequence's grammar does not allow. Masks are built on the host while the forward runs."""
 
 import math
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
@@ -21,6 +22,10 @@ if TYPE_CHECKING:
 
 ROWS_AT_ONCE = 32  # bounds the temporaries to about 30 MB
 MASK_THREADS = 4
+# Every sequence of a step waits for its masks. With 49,000 tokens an ordinary one took 0.1 to 2 ms, and each of the
+# regex `(a{100}){100}{30}` 170 ms. A sequence ends when its masks run this far over that allowance.
+MASK_SECONDS, OVERRUN_SECONDS = 0.02, 0.5
+TOO_SLOW = f"it takes more than {1000 * MASK_SECONDS:.0f} ms for each token; make it simpler"
 
 
 class Constraint:
@@ -30,6 +35,7 @@ class Constraint:
         self.sampling, self.compiled = admission.sampling, compiled
         self.read = admission.prompt_length
         self.matcher: LLMatcher | None = None
+        self.overrun = 0.0  # seconds
         thinking = self.sampling.thinking
         self.phase: Literal["opening", "thinking", "gap", "answer"]
         self.phase = "answer" if thinking is None else "thinking" if thinking.opened else "opening"
@@ -72,7 +78,9 @@ class Grammars:
         # A step may wait for an admitted sequence's grammar, so that one never queues behind a probe's slow one.
         self.for_admitted = ThreadPoolExecutor(2, "moeray-grammar")
         self.for_probes = ThreadPoolExecutor(2, "moeray-slow-grammar")
+        self.for_timing = ThreadPoolExecutor(MASK_THREADS, "moeray-mask")
         self.recent: dict[str, Future[Compiled]] = {}  # the least recently used first
+        self.times_each = False  # the last masks were slow, and the next will show whose
 
     def admit(self, admission: Admission) -> None:
         self.rows.pop(admission.row, None)
@@ -92,8 +100,11 @@ class Grammars:
                 live.append((index, constraint, matcher))
         if not live:
             return
-        masks = self._masks([matcher for _, _, matcher in live], logits.shape[1])
-        for mask, (index, constraint, matcher) in zip(masks, live, strict=True):
+        masks, seconds = self._masks([matcher for _, _, matcher in live], logits.shape[1])
+        for mask, spent, (index, constraint, matcher) in zip(masks, seconds, live, strict=True):
+            constraint.overrun = max(constraint.overrun + spent - MASK_SECONDS, 0)
+            if constraint.overrun > OVERRUN_SECONDS:  # ranks' clocks differ, so this must not change the draw
+                draws.errors[int(draws.rows[index])] = f"{GRAMMAR_FAILED}: {TOO_SLOW}"
             if not matcher.is_error():
                 constraint.complete(mask, matcher.is_accepting())
             if matcher.is_error() or not mask.any():
@@ -118,18 +129,33 @@ class Grammars:
 
         return LLExecutor(MASK_THREADS)
 
-    def _masks(self, matchers: list["LLMatcher"], vocab_size: int) -> np.ndarray:
-        """[matchers, bytes], a bit for each token. Spare rows of the vocabulary are not allowed."""
-        from llguidance.numpy import fill_next_token_bitmask_par
+    def _fill(self, matchers: list["LLMatcher"], words: np.ndarray) -> list[float]:
+        """Returns the processor time of each mask, or zeros: llguidance's own threads are quicker, and do not tell."""
+        from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 
+        def timed(at: int) -> float:
+            began = time.thread_time()
+            fill_next_token_bitmask(matchers[at], words, at)
+            return time.thread_time() - began
+
+        began, seconds = time.perf_counter(), [0.0] * len(matchers)
+        if self.times_each:
+            seconds = list(self.for_timing.map(timed, range(len(matchers))))
+        else:
+            fill_next_token_bitmask_par(self.executor, [(matcher, at) for at, matcher in enumerate(matchers)], words)
+        self.times_each = time.perf_counter() - began > MASK_SECONDS
+        return seconds
+
+    def _masks(self, matchers: list["LLMatcher"], vocab_size: int) -> tuple[np.ndarray, list[float]]:
+        """[matchers, bytes] with a bit for each token, and their times. Spare rows of the vocabulary are banned."""
         size = self.compiler.size
         words = np.zeros((len(matchers), size // 32 + 1), np.int32)
-        fill_next_token_bitmask_par(self.executor, [(matcher, at) for at, matcher in enumerate(matchers)], words)
+        seconds = self._fill(matchers, words)
         bits = words.view(np.uint8)
         bits[:, size >> 3] &= 0xFF ^ (1 << (size & 7))  # llguidance's own end token
         masks = np.zeros((len(matchers), -(-vocab_size // 8)), np.uint8)
         masks[:, : bits.shape[1]] = bits[:, : masks.shape[1]]
-        return masks
+        return masks, seconds
 
 
 def _ban(logits: Tensor, chosen: np.ndarray, masks: np.ndarray) -> None:
