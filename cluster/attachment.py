@@ -5,14 +5,15 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from moeray.cluster.calls import first_of
 from moeray.cluster.channel import RouterLink
 from moeray.cluster.client import EngineClient
-from moeray.cluster.status import status_of
+from moeray.cluster.status import Status, status_of
 from moeray.errors import StartupError
 from moeray.messages import Progress
 
 POLL_SECONDS = 0.05  # while the engine starts, which it delays by at most this
-RETRY_SECONDS = 0.5
+WATCH_SECONDS = 1.0  # while connected; a lost connection is noticed at once
 
 
 async def attach(
@@ -45,15 +46,43 @@ async def attach(
 
 
 async def follow(supervisor: Any, client: EngineClient) -> None:
-    while True:
-        status = await status_of(supervisor)
-        if status.failure:
-            client.disconnect(status.failure.partition("\n")[0])
-        elif status.endpoint:
-            link = RouterLink(status.endpoint)
-            async with contextlib.aclosing(link.reports()) as reports:
+    """Keeps the client connected to the scheduler of the moment, until the supervisor gives up."""
+    crashes = 0
+    while not (status := await status_of(supervisor)).failure:
+        if status.crashes != crashes:
+            crashes = status.crashes
+            client.crashed(first_line(status.last_crash))
+        client.recoveries = status.recoveries
+        if status.endpoint:
+            await stay_connected(supervisor, status, client)
+        await asyncio.sleep(POLL_SECONDS)
+    client.disconnect(first_line(status.failure))
+
+
+async def stay_connected(supervisor: Any, status: Status, client: EngineClient) -> None:
+    """Returns when the connection is lost, or is to a scheduler that the supervisor has given up."""
+
+    async def relay() -> None:
+        assert status.endpoint
+        link = RouterLink(status.endpoint)
+        async with contextlib.aclosing(link.reports()) as reports:
+            connected = False
+            try:
                 async for report in reports:
-                    client.connect(link)
+                    if not connected:
+                        connected = True
+                        client.connect(link, status.capacity)
                     client.deliver(report)
-            client.disconnect("the engine stopped answering; the server's log has the cause")
-        await asyncio.sleep(RETRY_SECONDS)
+            finally:
+                client.suspend()
+
+    async def until_replaced() -> None:
+        while await status_of(supervisor) == status:
+            await asyncio.sleep(WATCH_SECONDS)
+
+    await first_of(relay(), until_replaced())
+
+
+def first_line(cause: str) -> str:
+    """The rest is a traceback, which is for the server's log."""
+    return cause.partition("\n")[0]

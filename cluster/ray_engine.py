@@ -96,6 +96,8 @@ def supervised_engine(config: EngineConfig, embedded: bool, name: str | None = N
 
     from moeray.cluster.supervisor import Supervisor
 
+    if not config.watchdog_seconds > 0:
+        raise StartupError(f"watchdog_seconds is {config.watchdog_seconds}; give a number above 0")
     if embedded:
         check_fits(config, ray.cluster_resources())
     config = msgspec.structs.replace(config, model=absolute(config.model))

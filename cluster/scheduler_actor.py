@@ -1,6 +1,7 @@
 """The scheduler's process: one endless loop between the routers' socket and the ranks'."""
 
 import gc
+import time
 
 import zmq
 
@@ -20,29 +21,42 @@ class SchedulerActor:
         self._router_side = Listener(host)
         self._rank_side = Listener(host)
         self._routers: set[bytes] = set()
+        self._ranks: list[bytes] = []
+        self._working_since: float | None = None  # since the last result, or the end of a rest; None at rest
 
     def endpoints(self) -> tuple[Endpoint, Endpoint]:
         """For routers, and for ranks."""
         return self._router_side.endpoint, self._rank_side.endpoint
 
+    def meet_ranks(self) -> None:
+        self._ranks = [self._rank_side.socket.recv_multipart()[0] for _ in range(self._config.ranks)]
+
+    def stalled_seconds(self) -> float:
+        """For how long it has had work and no step has ended. The watchdog asks this on another thread."""
+        since = self._working_since
+        return 0.0 if since is None else time.monotonic() - since
+
     def run(self, capacity: Capacity) -> None:
         """Returns only by raising, when a rank has been cut off."""
         scheduler = Scheduler(capacity, self._config.enable_prefix_caching)
-        ranks = [self._rank_side.socket.recv_multipart()[0] for _ in range(self._config.ranks)]
         poller = zmq.Poller()
         poller.register(self._router_side.socket, zmq.POLLIN)
         poller.register(self._rank_side.socket, zmq.POLLIN)
         gc.freeze()  # or each full collection walks through all of Ray's objects
         while True:
             poller.poll()
+            self._working_since = self._working_since or time.monotonic()
             for _, message in self._rank_side.received():
+                self._working_since = time.monotonic()
                 scheduler.apply(decode_result(message))
             self._take_orders(scheduler)
             while step := scheduler.schedule():
                 message = encode(step)
-                if not all(self._rank_side.send(rank, message) for rank in ranks):
+                if not all(self._rank_side.send(rank, message) for rank in self._ranks):
                     raise ConnectionError("the connection to a rank was lost")
             self._report(scheduler)
+            if scheduler.idle:
+                self._working_since = None
 
     def _take_orders(self, scheduler: Scheduler) -> None:
         for router, message in self._router_side.received():

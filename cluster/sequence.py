@@ -19,7 +19,8 @@ class Sequence:
         self.prompt_length = len(submit.prompt)
         self.max_length = self.prompt_length + submit.sampling.max_tokens
         self.run: Run | None = None
-        self.cached_tokens: int | None = None  # settled when it is first admitted
+        # Settled, and the prompt counted, when it is first admitted: for one with output, by an earlier engine.
+        self.cached_tokens: int | None = 0 if submit.output else None
         # Gathered chunk by chunk, and None unless they are owed.
         wanted = submit.sampling.prompt_logprobs is not None and not submit.output
         self.prompt_logprobs: list[Logprobs] | None = [] if wanted else None

@@ -9,12 +9,18 @@ from moeray.messages import Capacity, Progress
 
 
 class Status(msgspec.Struct, frozen=True):
-    """Starting, until it has a capacity and an endpoint for routers, or a failure."""
+    """Starting or restarting, unless it has a capacity and an endpoint for routers, or a failure, which is final."""
 
     progress: Progress = Progress("Starting the workers")
     capacity: Capacity | None = None
     endpoint: Endpoint | None = None
     failure: str | None = None
+    crashes: int = 0
+    last_crash: str = ""  # its cause
+
+    @property
+    def recoveries(self) -> int:
+        return self.crashes if self.endpoint else max(self.crashes - 1, 0)
 
 
 async def status_of(supervisor: Any) -> Status:

@@ -30,6 +30,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     num_gpu_blocks_override: int | None = None  # pages in the pool, in place of what memory allows
     enforce_eager: bool = False
 
+    watchdog_seconds: float = 300.0  # on Ray, an engine whose step takes longer is restarted
+
     @property
     def ranks(self) -> int:
         return self.tensor_parallel_size

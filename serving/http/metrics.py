@@ -29,7 +29,7 @@ _COUNTERS = [
 
 
 class Metrics(Collector):
-    """The engine's figures are the same from every router. The histograms and request counts are this router's."""
+    """The engine's figures include the crashed engines that this router saw. The rest are its own."""
 
     def __init__(self, engine: EngineClient, model_name: str) -> None:
         self._engine = engine
@@ -62,6 +62,9 @@ class Metrics(Collector):
         ready = GaugeMetricFamily("moeray:engine_ready", "1 while the engine can generate.", labels=["model_name"])
         ready.add_metric([self._model_name], self._engine.ready)
         yield ready
+        recoveries = CounterMetricFamily("moeray:recoveries", "Restarts after a crash or hang.", labels=["model_name"])
+        recoveries.add_metric([self._model_name], self._engine.recoveries)
+        yield recoveries
         for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, help, field in table:
                 family = kind(name, help, labels=["model_name"])

@@ -86,8 +86,8 @@ class Router:
             )
 
     def check_ready(self) -> None:
-        if not self.engine.ready:
-            raise RequestError(f"the engine is not ready: {self.engine.failure}", status=503)
+        if refusal := self.engine.refusal:
+            raise RequestError(f"the engine is not ready: {refusal}", status=503)
 
     async def generate(
         self,

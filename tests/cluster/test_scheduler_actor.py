@@ -21,6 +21,7 @@ ENDLESS = Sampling(max_tokens=300_000)
 def run_scheduler(pipe):
     actor = SchedulerActor(EngineConfig(model="fake"), host="127.0.0.1")
     pipe.send(actor.endpoints())
+    actor.meet_ranks()
     actor.run(CAPACITY)
 
 
@@ -35,6 +36,10 @@ class FakeSupervisor:
 
     def __init__(self):
         self.status = self
+        self.crashes, self.failure = 0, None
+        self.start()
+
+    def start(self):
         processes = multiprocessing.get_context("spawn")
         ours, theirs = processes.Pipe()
         self.scheduler = processes.Process(target=run_scheduler, args=[theirs])
@@ -43,17 +48,20 @@ class FakeSupervisor:
         self.rank = processes.Process(target=run_rank, args=[for_ranks])
         self.rank.start()
 
+    def stop(self):
+        for process in (self.scheduler, self.rank):
+            process.kill()
+            process.join()
+
     async def remote(self):
-        return Status(capacity=CAPACITY, endpoint=self.endpoint)
+        return Status(capacity=CAPACITY, endpoint=self.endpoint, crashes=self.crashes, failure=self.failure)
 
 
 @pytest.fixture
 def supervisor():
     supervisor = FakeSupervisor()
     yield supervisor
-    for process in (supervisor.scheduler, supervisor.rank):
-        process.kill()
-        process.join()
+    supervisor.stop()
 
 
 async def until(condition):
@@ -91,15 +99,23 @@ def test_routers_get_their_own_tokens_and_one_that_goes_frees_its_pages(supervis
     asyncio.run(scenario())
 
 
-def test_dead_scheduler_ends_live_and_later_sequences_with_an_error(supervisor):
+def test_client_follows_a_restart_and_ends_its_sequences_when_the_supervisor_gives_up(supervisor):
     async def scenario():
         with contextlib.closing(await attach(supervisor)) as client:
             live = client.submit([1], ENDLESS)
-            await anext(live)
-            supervisor.scheduler.kill()
-            assert [updates[-1] async for updates in live][-1].finish_reason == "error"
+            received = [token for update in await anext(live) for token in update.tokens]
+            supervisor.stop()
+            await until(lambda: not client.ready)
+            before = client.stats.generated_tokens
+            supervisor.crashes += 1
+            supervisor.start()
+            await until(lambda: client.stats.generated_tokens > before + 10)
+            received += [token for update in await anext(live) for token in update.tokens]
+            assert received == expected_output([1], Sampling(max_tokens=len(received)))
+            assert client.recoveries == 1 and len(received) > before
+
+            supervisor.failure = "out of memory\nTraceback"
+            assert [updates[-1] async for updates in live][-1].error == "out of memory"
             assert not client.ready
-            [later] = await anext(client.submit([1], ENDLESS))
-            assert later.finish_reason == "error" and "engine" in later.error
 
     asyncio.run(scenario())

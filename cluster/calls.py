@@ -1,0 +1,42 @@
+"""Waits on calls to an engine's processes, and puts their failures into words for the user."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Any
+
+from ray.exceptions import RayError, RayTaskError
+
+from moeray.errors import StartupError
+
+
+class EngineFailure(Exception):
+    """One of the engine's processes has ended or hangs."""
+
+
+async def result(name: str, call: Awaitable[Any]) -> Any:
+    """Awaits a Ray call that `name` answers."""
+    try:
+        return await call
+    except RayTaskError as error:
+        if isinstance(error.cause, StartupError):
+            raise error.cause from None
+        raise EngineFailure(f"{name} failed: {error.cause!r}\n{error.traceback_str}") from None
+    except RayError as error:
+        raise EngineFailure(f"{name} died: {error}") from None
+
+
+async def results(calls: dict[str, Any]) -> list[Any]:
+    """Awaits Ray calls, keyed by who answers them. The first to fail raises at once."""
+    return await asyncio.gather(*(result(name, call) for name, call in calls.items()))
+
+
+async def first_of(*waits: Awaitable[Any]) -> Any:
+    """Returns or raises as the first to end does, and cancels the others."""
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
