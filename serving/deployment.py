@@ -15,7 +15,9 @@ import ray
 import uvicorn
 from ray import serve
 from ray._common.tls_utils import add_port_to_grpc_server
+from ray.exceptions import RayError
 from ray.serve._private import replica
+from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ApplicationStatus, LoggingConfig
 
 from moeray.cluster.attachment import attach
@@ -27,6 +29,7 @@ from moeray.serving.settings import ServerSettings
 from moeray.serving.shared_store import SharedStore, remove_store
 
 KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection, so that they close first
+LAST_WORDS_SECONDS = 2  # for the errors of the requests that a drain cuts off to reach their clients
 QUIET = LoggingConfig(log_level="ERROR", enable_access_log=False)
 
 
@@ -54,6 +57,20 @@ class Router:
         """Of the router alone: another replica would not mend a failed engine."""
         if self._serving.done():
             raise RuntimeError("the HTTP server has stopped") from self._serving.exception()
+
+    async def drain(self, seconds: float) -> None:
+        """Refuses new requests, and returns when the live ones have ended: after `seconds`, with an error."""
+        self._engine.drain()
+        await self._until_idle(seconds)
+        self._engine.close("the server shut down before the reply was complete (--drain-seconds); send it again")
+        await self._until_idle(LAST_WORDS_SECONDS)
+
+    async def _until_idle(self, seconds: float) -> None:
+        state = self._server.server_state
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while state.tasks or any(each.transport.get_write_buffer_size() for each in state.connections):
+                    await asyncio.sleep(0.05)
 
 
 def confine_replica_port() -> None:
@@ -100,6 +117,12 @@ def router_is_up(name: str) -> bool:
         causes = [deployment.message for deployment in application.deployments.values()]
         raise StartupError(f"the router did not start: {' '.join(causes) or application.message}")
     return application.status == ApplicationStatus.RUNNING
+
+
+def drain_router(name: str, seconds: float) -> None:
+    # A router that has died or hangs has no stream that could finish.
+    with contextlib.suppress(RayError, RayServeException, TimeoutError):
+        serve.get_app_handle(name).drain.remote(seconds).result(timeout_s=seconds + 5 * LAST_WORDS_SECONDS)
 
 
 def remove_router(name: str) -> None:

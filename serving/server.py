@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from moeray.cluster.ray_engine import absolute, find_supervisor, ray_cluster, supervised_engine
-from moeray.cluster.status import status_of
+from moeray.cluster.status import Status, status_of
 from moeray.config import EngineConfig
 from moeray.errors import StartupError
 from moeray.messages import Capacity, Progress
@@ -63,10 +63,25 @@ class Server:
                 ):
                     yield self._wait_until_ready(show)
 
-    def wait_for_failure(self) -> str:
-        while (failure := asyncio.run(status_of(self._supervisor)).failure) is None:
+    def wait_for_failure(self, tell: Callable[[str], None]) -> str:
+        """Tells of each crash and recovery, and returns why the supervisor gave up."""
+        seen = Status()
+        while (status := asyncio.run(status_of(self._supervisor))).failure is None:
+            if status.crashes > seen.crashes:
+                tell(f"The engine is restarting, and requests wait for it: {status.last_crash}")
+            if status.recoveries > seen.recoveries:
+                tell("The engine has recovered.")
+            elif status.progress.stage.startswith("Waiting") and not seen.progress.stage.startswith("Waiting"):
+                tell(status.progress.stage)
+            seen = status
             time.sleep(1)
-        return failure
+        return status.failure
+
+    def drain(self, seconds: float) -> None:
+        """Refuses new requests, and gives the live ones this long to finish."""
+        from moeray.serving.deployment import drain_router
+
+        drain_router(self.name, seconds)
 
     def _check_port(self) -> None:
         with listen(self.host, self.port) as probe:

@@ -32,6 +32,7 @@ SERVER_FLAGS = {
     "request_log_text": Flag("Also log prompts and replies."),
 }
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+FAILURE_SECONDS = 5  # for the router to learn why the engine failed, and to tell its clients
 
 
 @flags_for(ServerSettings, SERVER_FLAGS, into="server_options", panel="Router")
@@ -47,6 +48,9 @@ def serve(
     ] = None,
     name: Annotated[str, typer.Option(help="Tells this server from others on the cluster.")] = "moeray",
     replace: Annotated[bool, typer.Option("--replace", help="First remove the cluster's server of that name.")] = False,
+    drain_seconds: Annotated[
+        float, typer.Option(min=0, max=86_400, help="After SIGTERM, live requests have this long to finish.")
+    ] = 120,
     enable_auto_tool_choice: Annotated[bool, typer.Option("--enable-auto-tool-choice", hidden=True)] = False,  # vLLM's
 ) -> None:
     """Serve a model over HTTP, with the OpenAI and Anthropic protocols."""
@@ -60,16 +64,45 @@ def serve(
         with load_progress() as show:
             server = Server(name, config, settings, host, port)
             capacity = started.enter_context(server.running(ray_address, replace, show))
-        typer.echo(ready_message(server, capacity))
-        typer.echo(f"The engine has failed, and /health now answers 503: {server.wait_for_failure()}", err=True)
-        signal.pause()
+        try:
+            signal.signal(signal.SIGTERM, begin_drain)
+            typer.echo(ready_message(server, capacity))
+            failure = server.wait_for_failure(tell)
+        except Drain:
+            tell(f"Draining: live requests have {drain_seconds:g} s to finish. Another signal ends them at once.")
+            server.drain(drain_seconds)
+            ignore_signals()
+        else:
+            signal.signal(signal.SIGTERM, stop)
+            tell(f"The engine has failed: {failure}")
+            server.drain(FAILURE_SECONDS)
+            ignore_signals()
+            raise typer.Exit(1)
+
+
+class Drain(KeyboardInterrupt):
+    """Of that class because asyncio lets no other through."""
+
+
+def tell(news: str) -> None:
+    typer.echo(news, err=True)
+
+
+def begin_drain(number: int, frame: object) -> None:
+    signal.signal(signal.SIGTERM, stop)
+    raise Drain
 
 
 def stop(number: int, frame: object) -> None:
-    """Unwinds the command. Further signals are ignored, or they would cut its cleaning up short."""
+    """Unwinds the command."""
+    ignore_signals()
+    raise KeyboardInterrupt
+
+
+def ignore_signals() -> None:
+    """Or they would cut the cleaning up short."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    raise KeyboardInterrupt
 
 
 def ready_message(server: "Server", capacity: Capacity) -> str:
