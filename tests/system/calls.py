@@ -18,14 +18,18 @@ def complete(url, model, **fields):
 
 
 @contextlib.contextmanager
-def endless_stream(server):
-    """Yields the events of a long reply, once the first has come. Leaving closes the connection."""
-    body = {"model": server.model, "prompt": [5], "max_tokens": 32_000, "ignore_eos": True, "stream": True}
+def stream(server, max_tokens):
+    """Yields the events of a reply, once the first has come. Leaving closes the connection."""
+    body = {"model": server.model, "prompt": [5], "max_tokens": max_tokens, "ignore_eos": True, "stream": True}
     with httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=120, trust_env=False) as reply:
         assert reply.status_code == 200
         events = (json.loads(line[6:]) for line in reply.iter_lines() if line.startswith("data: {"))
         next(events)
         yield events
+
+
+def endless_stream(server):
+    return stream(server, 32_000)
 
 
 def health(server):

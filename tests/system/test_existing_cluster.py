@@ -78,6 +78,21 @@ assert "ray" not in sys.modules
 assert alone == tokens(tensor_parallel_size=2, ray_address=sys.argv[2] or None)
 print(len(alone))
 """
+RECOVERING_SCRIPT = """
+import sys, psutil
+from moeray import LLM, SamplingParams
+
+prompt, params = {"prompt_token_ids": [5, 6, 7]}, SamplingParams(seed=1, max_tokens=500, ignore_eos=True)
+with LLM(sys.argv[1], device="cpu", tensor_parallel_size=2) as llm:
+    [expected] = llm.generate(prompt, params)
+    pieces = llm.stream(prompt, params)
+    tokens = list(next(pieces).token_ids)
+    ours = psutil.Process().children(recursive=True)
+    next(each for each in ours if "ray::WorkerActor" in " ".join(each.cmdline())).kill()
+    tokens += [token for piece in pieces for token in piece.token_ids]
+    assert tokens == list(expected.outputs[0].token_ids)
+    print(llm._engine.recoveries)
+"""
 
 
 @pytest.mark.parametrize("cluster", ["joined", pytest.param("embedded", marks=pytest.mark.slow)])
@@ -86,3 +101,9 @@ def test_llm_gives_the_same_tokens_on_ray_as_without(address, tiny_moe, cluster)
     command = [sys.executable, "-c", LLM_SCRIPT, tiny_moe, address if cluster == "joined" else ""]
     assert int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.split()[-1]) == 16
     wait_for(lambda: actors("WorkerActor") <= others)
+
+
+@pytest.mark.slow
+def test_llm_on_ray_streams_through_a_crash(tiny_moe):
+    command = [sys.executable, "-c", RECOVERING_SCRIPT, tiny_moe]
+    assert subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.split()[-1] == b"1"

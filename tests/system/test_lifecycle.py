@@ -1,4 +1,4 @@
-"""A server's life through the command line: its start, its failures and its end."""
+"""A server's life through the command line: its start, its router's failure and its end."""
 
 import json
 import re
@@ -19,7 +19,7 @@ def scratch_folder(server):
 
 
 class TestOneServer:
-    """These share four ranks, and run in order: the last two end it."""
+    """These share four ranks, and run in order: the last ends it."""
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -54,17 +54,11 @@ class TestOneServer:
         assert complete(server.url, server.model)["choices"] == before
         assert server.processes("ray::WorkerActor") == workers
 
-    def test_killed_worker_ends_streams_with_an_error_and_fails_the_health_check(self, server):
-        with endless_stream(server) as events:
-            server.processes("ray::WorkerActor")[2].kill()
-            assert "error" in list(events)[-1]
-        assert health(server) == 503
-        server.wait_for_output(r"The engine has failed.*rank \d")
-        wait_for(lambda: not server.processes("ray::WorkerActor"))
-
-    def test_ctrl_c_leaves_nothing(self, server):
+    def test_ctrl_c_waits_for_no_stream_and_leaves_nothing(self, server):
         folder = scratch_folder(server)
-        assert server.stop(signal.SIGINT) == 0
+        with endless_stream(server):
+            assert server.stop(signal.SIGINT) == 0
+        assert "Draining" not in server.output
         assert server.processes() == []
         assert not folder.exists()
 
