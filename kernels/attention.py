@@ -42,7 +42,7 @@ def attend_reference(
     return out
 
 
-@kernel(attend_reference)
+@kernel(attend_reference, by_token=[0, 3, 4])
 def attend(
     queries: Tensor,
     cache: Tensor,
@@ -68,6 +68,7 @@ def attend(
             _attend, (len(pieces) * kv_heads,), into, log_sums, queries, cache, entries, page_table, pieces,
             scale * math.log2(math.e), page_table.stride(0), QUERY_STRIDE=queries.stride(0), KV_HEADS=kv_heads,
             GROUP=geometry.group, D=width, PAGE=page_size, BLOCK_D=block_d,
+            ONE_LOOP=log_sums is not None or platform.deterministic,
             **{name: value for name, value in tiles.items() if name != "programs_each"},
         )  # fmt: skip
 
@@ -110,7 +111,8 @@ def _attend(
     out: tl.tensor, log_sums: tl.tensor, queries: tl.tensor, cache: tl.tensor, entries: tl.tensor,
     page_table: tl.tensor, pieces: tl.tensor, scale: float, table_stride: int, QUERY_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr, PAGES_AHEAD: tl.constexpr = 0,
+    ONE_LOOP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+    PAGES_AHEAD: tl.constexpr = 0,
 ) -> None:  # fmt: skip
     """One piece for one KV head. The tile's rows are the piece's tokens times the heads that share that KV head."""
     release_next(OVERLAP)
@@ -135,7 +137,7 @@ def _attend(
     query = tl.load(queries + ((first + token).to(tl.int64) * QUERY_STRIDE + head * D)[:, None] + column, inside, 0.0)
     mass = tl.zeros((BLOCK_M,), tl.float32)
     state = (tl.zeros((BLOCK_M, BLOCK_D), tl.float32), mass - float("inf"), mass)
-    if log_sums is None:  # splits are short, and a second loop would drain their pipeline
+    if not ONE_LOOP:  # splits are short, and a second loop would drain their pipeline; it may also round otherwise
         seen_by_all = (stop - count + 1) // BLOCK_N * BLOCK_N
         state = _visit_keys(state, query, None, entries, pages, kv_head, 0, seen_by_all, scale, KV_HEADS, PAGE, BLOCK_N)
         start = seen_by_all

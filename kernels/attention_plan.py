@@ -60,6 +60,8 @@ def plan_attention(
     rows: np.ndarray, counts: np.ndarray, lengths: np.ndarray, size: PlanSize, geometry: Geometry, platform: Platform
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The arrays of an `AttentionPlan`, where `rows[i]` reaches `lengths[i]` tokens by computing `counts[i]`."""
+    if platform.deterministic:  # splits would add in another order than tiles
+        size = PlanSize(size.tokens, 0, size.singles + size.chunks)
     firsts = np.cumsum(counts) - counts
     single = counts == 1 if size.singles else np.zeros(len(counts), bool)
     tiles = _tiles(firsts[~single], rows[~single], counts[~single], lengths[~single], size, geometry, platform)

@@ -9,6 +9,7 @@ from moeray.kernels.matmul import matmul, rows_in_tile
 from moeray.kernels.matrix import Matrix
 from moeray.kernels.matvec import matvec, mix_matvec
 from moeray.kernels.permute import mix, permute
+from moeray.kernels.platform import platform_of
 
 # Up to here tokens seldom share an expert, so sorting them saves less than it costs.
 UNSORTED_TOKENS = 2
@@ -29,14 +30,14 @@ def run_experts_reference(x: Tensor, experts: Tensor, weights: Tensor, gate_up: 
     return weighted.new_zeros(x.shape).index_add_(0, tokens, weighted).to(x.dtype)
 
 
-@kernel(run_experts_reference)
+@kernel(run_experts_reference, by_token=[0, 1, 2])
 def run_experts(x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
     """For each token of x [tokens, H], the sum of weight * down[e] (silu(gate[e] x) * up[e] x) over its experts e.
 
     `experts` and `weights` are [tokens, top_k], and expert -1 adds nothing. `gate_up` is [E, 2 * I, H] with the gate
     first, and `down` is [E, H, I].
     """
-    if len(x) <= UNSORTED_TOKENS:
+    if len(x) <= UNSORTED_TOKENS and not platform_of(x.device).deterministic:
         return mix_matvec(matvec(x, gate_up, is_gated=True, experts=experts), down, experts, weights)
     count = len(down.values)
     order = permute(experts, count, rows_in_tile(UNEVENNESS * experts.numel() / count, gate_up))

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -22,19 +22,36 @@ _compiled: ContextVar[list[Any] | None] = ContextVar("compiled", default=None)
 
 
 def kernel(
-    reference: Callable[Arguments, Result],
+    reference: Callable[Arguments, Result], by_token: Sequence[int] = ()
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """Makes a function that launches Triton run `reference` instead when its first argument is on a CPU."""
+    """Makes a function that launches Triton run `reference` instead when its first argument is on a CPU.
+
+    `by_token` numbers the arguments that have a row for each token. The order of torch's sums depends on sizes and on
+    alignment, so a deterministic platform gives the reference a copy of one token at a time.
+    """
 
     def declare(on_triton: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @functools.wraps(on_triton)
         def dispatch(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             first: Any = args[0]
-            return (on_triton if platform_of(first.device).uses_triton else reference)(*args, **kwargs)
+            platform = platform_of(first.device)
+            if platform.uses_triton:
+                return on_triton(*args, **kwargs)
+            if platform.deterministic and by_token and len(first):
+                return _token_by_token(functools.partial(reference, **kwargs), args, by_token)
+            return reference(*args, **kwargs)
 
         return dispatch
 
     return declare
+
+
+def _token_by_token(function: Callable[..., Any], args: Sequence[Any], by_token: Sequence[int]) -> Any:
+    results = [
+        function(*(arg[token, None].clone() if index in by_token else arg for index, arg in enumerate(args)))
+        for token in range(len(args[0]))
+    ]
+    return tuple(map(torch.cat, zip(*results, strict=True))) if isinstance(results[0], tuple) else torch.cat(results)
 
 
 def launch(program: triton.JITFunction, grid: tuple[int, ...], out: torch.Tensor, *args: Any, **options: Any) -> None:

@@ -20,9 +20,11 @@ def linear_reference(x: Tensor, matrix: Matrix, is_gated: bool = False, dtype: t
     return (swiglu_reference(out) if is_gated else out).to(dtype or x.dtype)
 
 
-@kernel(linear_reference)
+@kernel(linear_reference, by_token=[0])
 def linear(x: Tensor, matrix: Matrix, is_gated: bool = False, dtype: torch.dtype | None = None) -> Tensor:
     """x [tokens, K] times `matrix` [N, K] transposed; if `is_gated`, silu(gate) * up of the result's two halves."""
+    if platform_of(x.device).deterministic:
+        return matmul(x, matrix, is_gated=is_gated, dtype=dtype)
     if len(x) == 1:
         return matvec(x, matrix, is_gated=is_gated, dtype=dtype)
     if matrix.scales is not None or _beats_cublas(len(x), matrix, is_gated):
@@ -50,7 +52,7 @@ def norm_linear_reference(
     return linear_reference(normed, matrix, is_gated, dtype), normed, summed
 
 
-@kernel(norm_linear_reference)
+@kernel(norm_linear_reference, by_token=[0, 1])
 def norm_linear(
     branch: Tensor,
     residual: Tensor,
@@ -60,7 +62,7 @@ def norm_linear(
     dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`add_norm`, then `linear`: (product, normed, new residual). For one token it is one launch."""
-    if len(branch) > 1:
+    if len(branch) > 1 or platform_of(branch.device).deterministic:
         normed, summed = add_norm(branch, residual, norm)
         return linear(normed, matrix, is_gated, dtype), normed, summed
     normed, summed = torch.empty_like(branch), torch.empty_like(branch)

@@ -20,10 +20,13 @@ PREFETCHED_WEIGHTS = tl.constexpr(12 << 20)  # a larger matrix would push itself
 
 def rows_in_tile(rows: float, matrix: Matrix) -> int:
     """The tile height for a matrix that meets up to about this many rows: tall enough to read its weights only once."""
+    platform = platform_of(matrix.values.device)
+    if platform.deterministic:  # the height picks the tiles, and they fix the order of the sums
+        return 64
     case = min(max(triton.next_power_of_2(int(rows)), 16), 256)
     default = {"BLOCK_M": min(case, 128 if matrix.values.itemsize == 2 else 64)}
-    table, shape = tile_table(platform_of(matrix.values.device)), "x".join(map(str, matrix.values.shape))
-    return table.get("height", matrix.values.dtype, shape, case, default=default)["BLOCK_M"]
+    shape = "x".join(map(str, matrix.values.shape))
+    return tile_table(platform).get("height", matrix.values.dtype, shape, case, default=default)["BLOCK_M"]
 
 
 def matmul(

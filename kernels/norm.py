@@ -25,7 +25,7 @@ def add_norm_reference(branch: Tensor, residual: Tensor, norm: Norm) -> tuple[Te
     return rms_norm_reference(residual, norm.weight, norm.eps), residual
 
 
-@kernel(add_norm_reference)
+@kernel(add_norm_reference, by_token=[0, 1])
 def add_norm(branch: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
     """For [tokens, width] inputs and r = residual + branch_scale * branch: (weight * r / rms(r), r)."""
     tokens, width = branch.shape

@@ -1,5 +1,8 @@
 """What the rest of the code may know about the hardware."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +17,16 @@ class Platform:
     processors: int = 1  # streaming multiprocessors
     capability: int = 0  # 90 for sm_90
     shared_memory: int = 0  # bytes that one program may use
+    deterministic: bool = False  # a token's result must not depend on the rest of its step
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Inside, this thread's kernels take this platform: engines in one process may differ in `deterministic`."""
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
 
     @property
     def is_gpu(self) -> bool:
@@ -31,9 +44,12 @@ class Platform:
 
 # By device type: a process drives one device.
 PLATFORMS = {"cpu": Platform(torch.device("cpu"), "CPU", uses_triton=False)}
+_active: ContextVar[Platform | None] = ContextVar("platform", default=None)
 
 
 def platform_of(device: torch.device) -> Platform:
+    if (active := _active.get()) and active.device.type == device.type:
+        return active
     if device.type not in PLATFORMS:
         gpu: Any = torch.cuda.get_device_properties(device)
         PLATFORMS[device.type] = Platform(

@@ -28,7 +28,7 @@ def rotate_and_store_reference(
     return heads[:, :query_heads]
 
 
-@kernel(rotate_and_store_reference)
+@kernel(rotate_and_store_reference, by_token=[0, 2, 3])
 def rotate_and_store(
     qkv: Tensor, cache: Tensor, positions: Tensor, slots: Tensor, angles: Tensor, head_norm: Norm | None
 ) -> Tensor:

@@ -17,7 +17,7 @@ def route_reference(logits: Tensor, positions: Tensor, top_k: int, renormalize: 
     return experts.int().masked_fill_(padding, -1), weights.masked_fill_(padding, 0)
 
 
-@kernel(route_reference)
+@kernel(route_reference, by_token=[0, 1])
 def route(logits: Tensor, positions: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
     """The `top_k` experts of softmax(logits [tokens, experts]) and their weights, both [tokens, top_k].
 

@@ -1,4 +1,6 @@
-"""Adds up the parts of a product that was split along its inner dimension, in a fixed order."""
+"""Adds up the parts of a product that was split along its inner dimension or over ranks, in a fixed order."""
+
+import functools
 
 import torch
 import triton
@@ -11,12 +13,12 @@ BLOCK = 512
 
 
 def add_splits_reference(parts: Tensor, dtype: torch.dtype) -> Tensor:
-    return parts.sum(0).to(dtype)
+    return functools.reduce(torch.add, parts.float()).to(dtype)
 
 
 @kernel(add_splits_reference)
 def add_splits(parts: Tensor, dtype: torch.dtype) -> Tensor:
-    """The sum of float32 `parts` [splits, rows, columns] over its splits."""
+    """The sum of `parts` [splits, rows, columns] over its splits, taken in float32."""
     out = torch.empty_like(parts[0], dtype=dtype)
     launch(_add_splits, (triton.cdiv(out.numel(), BLOCK),), out, parts, out.numel(), SPLITS=len(parts), BLOCK=BLOCK)
     return out

@@ -29,6 +29,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     block_size: int = 64  # tokens in a page
     num_gpu_blocks_override: int | None = None  # pages in the pool, in place of what memory allows
     enforce_eager: bool = False
+    deterministic: bool = False
 
     watchdog_seconds: float = 300.0  # on Ray, an engine whose step takes longer is restarted
 

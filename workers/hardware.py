@@ -3,6 +3,7 @@
 import os
 import shutil
 import sysconfig
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,6 +14,10 @@ from moeray.kernels.platform import Platform, platform_of
 
 
 def choose_platform(config: EngineConfig) -> Platform:
+    return replace(_find_platform(config), deterministic=config.deterministic)
+
+
+def _find_platform(config: EngineConfig) -> Platform:
     if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
         return platform_of(torch.device("cpu"))
     if not torch.cuda.is_available():

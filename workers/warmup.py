@@ -10,12 +10,14 @@ import torch
 from moeray.kernels.attention_plan import PlanSize
 from moeray.kernels.filters import find_cutoffs
 from moeray.kernels.launch import compiling
+from moeray.kernels.logprobs import log_softmax
 from moeray.kernels.sampling import draw
 from moeray.messages import Admission, Sampling, Step
 from moeray.workers.batch import lay_out
 from moeray.workers.graphs import Graphs, graph_sizes
 from moeray.workers.rows import Work
 from moeray.workers.runner import Runner
+from moeray.workers.sampling.logprobs import PROMPT_TOKENS_AT_ONCE
 
 NO_WORK = Work(np.zeros(0, int), np.zeros(0, int), np.zeros(0, int), np.zeros(0, bool))  # every token is padding
 COSTLIEST = Sampling(
@@ -31,7 +33,9 @@ def compile_kernels(runner: Runner, max_sequences: int, max_tokens: int) -> list
     with compiling() as binaries:
         for size in graph_sizes(max_sequences, max_tokens) + [PlanSize(tokens, 1, 1) for tokens in larger]:
             hidden = runner.run_eagerly(model, NO_WORK, size, fixed_shape=True)
-        logits = model.logits(hidden[:1])
+        for rows in larger:
+            logits = model.logits(hidden[: min(rows, max(max_sequences, PROMPT_TOKENS_AT_ONCE))])
+        log_softmax(logits)
         for cutoffs in None, find_cutoffs(logits, logits):
             draw(logits, logits, logits.long(), cutoffs)
     return binaries

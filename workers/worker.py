@@ -26,13 +26,15 @@ class Worker:
 
     def load(self, rendezvous: tuple[str, int] | None = None, host: str = "127.0.0.1") -> Capacity:
         """All ranks call it together. `host` is the address at which the others reach this one."""
-        platform = choose_platform(self.config)
+        self.platform = platform = choose_platform(self.config)
         group = meeting.join(self.config, self.rank, rendezvous, host, platform)
-        self.runner, capacity = Startup(self.config, platform, group).run(self._report)
+        with platform.active():
+            self.runner, capacity = Startup(self.config, platform, group).run(self._report)
         return capacity
 
     def launch(self, step: Step) -> PendingStep:
-        return self.runner.launch(step)
+        with self.platform.active():
+            return self.runner.launch(step)
 
     def run(self, connect: Callable[[], StepLink]) -> None:
         """Serves steps for ever. While one runs it polls: blocking on the GPU or on the link would starve the other."""

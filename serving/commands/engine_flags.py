@@ -114,6 +114,7 @@ ENGINE_FLAGS = {
     "block_size": Flag("Tokens in a KV page.", above=0),
     "num_gpu_blocks_override": Flag("KV pages, in place of what memory allows.", above=0),
     "enforce_eager": Flag("Use no CUDA graphs."),
+    "deterministic": Flag("Give a request the same bits whatever else is running. It is slower."),
     "watchdog_seconds": Flag("On Ray, an engine whose step takes longer is restarted.", above=0),
 }
 

@@ -4,8 +4,9 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from moeray.kernels.filters import find_cutoffs, find_cutoffs_reference
+from moeray.kernels.logprobs import log_softmax, log_softmax_reference
 from moeray.kernels.sampling import draw, draw_reference, scramble
-from tests.devices import ON_GPU
+from tests.devices import ON_GPU, assert_close
 
 # temperature, top-k, top-p, min-p
 SETTINGS = [(1, 0, 1, 0), (0.7, 20, 1, 0), (1.3, 0, 0.8, 0), (1, 0, 1, 0.1), (0.6, 20, 0.9, 0.05), (2, 3000, 0.99, 0)]
@@ -71,3 +72,9 @@ def test_draws_follow_the_filtered_distribution(settings):
     cells = expected > 0
     statistic = ((seen - expected)[cells] ** 2 / expected[cells]).sum()
     assert torch.special.gammaincc((cells.sum() - 1).double() / 2, statistic / 2) > 1e-3
+
+
+@pytest.mark.parametrize("vocab", [259, 20_011])
+def test_log_softmax_matches_torch(vocab):
+    logits = 30 * torch.randn(3, vocab)
+    assert_close(log_softmax(logits), log_softmax_reference(logits))

@@ -1,7 +1,6 @@
 """A real server through crashes, hangs and SIGTERM."""
 
 import shutil
-import signal
 
 import httpx
 import pytest

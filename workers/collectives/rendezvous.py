@@ -12,6 +12,7 @@ from moeray.kernels.platform import Platform
 from moeray.workers.collectives.gloo import GlooGroup
 from moeray.workers.collectives.group import Alone, Group
 from moeray.workers.collectives.nccl import NcclGroup
+from moeray.workers.collectives.ordered import OrderedGroup
 
 TIMEOUT = timedelta(minutes=10)
 
@@ -35,6 +36,9 @@ def join(config: EngineConfig, rank: int, address: tuple[str, int] | None, host:
         return Alone()
     store = TCPStore(*address, timeout=TIMEOUT) if address[1] else FileStore(address[0])
     store.set_timeout(TIMEOUT)
+    group: Group
     if platform.is_gpu:
-        return NcclGroup(store, rank, config.ranks, host, shares_gpu=config.gpus_per_rank < 1)
-    return GlooGroup(store, rank, config.ranks, host)
+        group = NcclGroup(store, rank, config.ranks, host, shares_gpu=config.gpus_per_rank < 1)
+    else:
+        group = GlooGroup(store, rank, config.ranks, host)
+    return OrderedGroup(group) if config.deterministic else group

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from moeray.kernels.splits import add_splits
 from moeray.workers.collectives.group import Group
 
 
@@ -51,7 +52,7 @@ class Dispatch:
         by_rank = (
             returned.view(shape) if self.places is None else returned.new_zeros(shape).index_put_(self.places, returned)
         )
-        return self.group.all_gather(by_rank.sum(0)).flatten(0, 1)[: self.tokens]
+        return self.group.all_gather(add_splits(by_rank, by_rank.dtype)).flatten(0, 1)[: self.tokens]
 
     def _own_slice(self, rows: Tensor, filler: int) -> Tensor:
         own = rows[self.group.rank * self.slice_size :][: self.slice_size]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor
 
+from moeray.kernels.logprobs import log_softmax
 from moeray.messages import Admission, Logprobs
 from moeray.workers.rows import RowTable, Work
 from moeray.workers.transfer import upload
@@ -49,7 +50,7 @@ class LogprobReporter:
             last = min(length, int(self.table.prompt_lengths[row]) - 1)
             for start in range(first, last, PROMPT_TOKENS_AT_ONCE):
                 stop = min(start + PROMPT_TOKENS_AT_ONCE, last)
-                logprobs = self.logits_of(hidden[offset + start : offset + stop]).log_softmax(-1)
+                logprobs = log_softmax(self.logits_of(hidden[offset + start : offset + stop]))
                 following, alternatives = self.table.tokens[row, start + 1 : stop + 1], int(self.for_prompt[row])
                 reports.setdefault(row, []).append(Report(logprobs, following, [alternatives] * (stop - start)))
         return reports
@@ -60,7 +61,7 @@ class OutputLogprobs:
 
     def __init__(self, logits: Tensor, wanted: np.ndarray, rows: np.ndarray, alternatives: np.ndarray) -> None:
         (self.wanted,), self.rows, self.alternatives = upload(logits.device, wanted), rows, alternatives
-        self.logprobs = logits[self.wanted].log_softmax(-1)
+        self.logprobs = log_softmax(logits[self.wanted])
 
     def report(self, tokens: Tensor) -> Callable[[], dict[int, Logprobs]]:
         report, rows = Report(self.logprobs, tokens[self.wanted], self.alternatives.tolist()), self.rows.tolist()
