@@ -1,5 +1,6 @@
 """The routes of OpenAI's Responses API, which alone keeps state between requests."""
 
+import logging
 from typing import Any
 
 import msgspec
@@ -7,12 +8,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from moeray.serving.errors import RequestError, unsupported
+from moeray.serving.generation.run import Generation
 from moeray.serving.http.replies import json_response
 from moeray.serving.http.router import Router
 from moeray.serving.protocols import responses_request, wire
 from moeray.serving.protocols.responses_reply import ResponsesReply, response_of
 from moeray.serving.protocols.responses_request import ResponsesBody
 from moeray.serving.response_store import ResponseStore
+
+logger = logging.getLogger(__name__)
 
 
 class _Record(msgspec.Struct):
@@ -28,6 +32,7 @@ class ResponsesRoutes:
     def __init__(self, router: Router, store: ResponseStore) -> None:
         self._router = router
         self._store = store
+        self._warned: set[str] = set()
 
     async def create(self, http: Request) -> Response:
         received = await self._router.receive(http)
@@ -44,8 +49,14 @@ class ResponsesRoutes:
                 items = [*history, *body.items, *response["output"]]
                 await self._store.put(reply.id, wire.encode(_Record(response, items)))
 
+        def reply_for(body: ResponsesBody, generation: Generation) -> ResponsesReply:
+            for warning in set(body.warnings()) - self._warned:  # once, as an agent shows no response's warnings
+                self._warned.add(warning)
+                logger.warning("In a request to /v1/responses, %s. This is logged once.", warning)
+            return ResponsesReply(body, generation)
+
         return await self._router.generate(
-            received, lambda json: responses_request.read(json, history), ResponsesReply, keep
+            received, lambda json: responses_request.read(json, history), reply_for, keep
         )
 
     async def _resolve_references(self, items: list[Any]) -> bool:

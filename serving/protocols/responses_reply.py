@@ -54,6 +54,8 @@ class ResponsesReply(BlockReply):
             "truncation": "disabled",
             "metadata": body.metadata,
         }
+        if warnings := body.warnings():
+            self._head["warnings"] = warnings
 
     def _event(self, kind: str, **members: Any) -> bytes:
         return named_event({"type": f"response.{kind}", "sequence_number": next(self._numbers), **members})

@@ -104,6 +104,11 @@ class ResponsesBody(fields.GenerationFields, kw_only=True):
         own = {place: tool for place, tool in enumerate(self.tools) if tool.get("type") not in _WEB_SEARCH}
         return own or dict(enumerate(self.tools))
 
+    def warnings(self) -> list[str]:
+        offered = self.offered_tools()
+        left_out = sorted({tool["type"] for place, tool in enumerate(self.tools) if place not in offered})
+        return [f"the tool {kind} is not supported, and the model was not offered it" for kind in left_out]
+
     def functions(self) -> list[Function]:
         found: list[Function] = []
         for place, tool in self.offered_tools().items():

@@ -82,10 +82,14 @@ def test_a_function_in_a_namespace_is_called_by_both_names(server):
     assert "sky__get_weather" in server.engine.prompt
 
 
-def test_web_search_beside_an_agents_own_tools_is_left_out_and_the_response_shows_it(server):
+def test_web_search_beside_an_agents_own_tools_is_left_out_and_the_response_and_the_log_say_so(server, caplog):
     response = create(server, tools=[RESPONSES_TOOL, {"type": "web_search"}], truncation="auto")
     assert ([tool.type for tool in response.tools], response.truncation) == (["function"], "disabled")
     assert "web_search" not in server.engine.prompt
+    assert response.warnings == ["the tool web_search is not supported, and the model was not offered it"]
+    assert create(server, tools=[RESPONSES_TOOL, {"type": "web_search"}]).warnings == response.warnings
+    assert caplog.text.count(response.warnings[0]) == 1
+    assert not hasattr(create(server, tools=[RESPONSES_TOOL]), "warnings")
 
 
 def test_a_custom_tool_is_called_with_free_text_that_can_be_sent_back(server):
