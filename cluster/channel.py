@@ -14,7 +14,7 @@ import zmq
 import zmq.asyncio
 from zmq.auth.thread import ThreadAuthenticator
 
-from moeray.messages import Cancel, Report, Step, StepResult, Submit
+from moeray.messages import Cancel, ExpertLoad, Report, Step, StepResult, Submit
 
 HEARTBEAT_MS = 1_000
 SILENCE_MS = 10_000  # a peer that answers no heartbeat for this long is gone; ZeroMQ's own thread answers them
@@ -24,7 +24,7 @@ encode = msgspec.msgpack.Encoder().encode
 decode_orders = msgspec.msgpack.Decoder(list[Submit | Cancel]).decode
 decode_report = msgspec.msgpack.Decoder(Report).decode
 decode_step = msgspec.msgpack.Decoder(Step).decode
-decode_result = msgspec.msgpack.Decoder(StepResult).decode
+decode_result = msgspec.msgpack.Decoder(StepResult | ExpertLoad).decode
 
 
 @dataclass(frozen=True)
@@ -108,8 +108,11 @@ class RankLink:
         except zmq.Again:
             return None
 
-    def send(self, result: StepResult) -> None:
-        self._socket.send(encode(result))
+    def poll(self, seconds: float) -> bool:
+        return bool(self._socket.poll(int(1000 * seconds)))
+
+    def send(self, news: StepResult | ExpertLoad) -> None:
+        self._socket.send(encode(news))
 
 
 class RouterLink:

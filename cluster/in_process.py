@@ -72,6 +72,7 @@ class EngineThread(threading.Thread):
             while not (launched and launched[0].ready()) and (step := scheduler.schedule()):
                 launched.append(self.worker.launch(step))
             scheduler.apply(launched.popleft().result())
+            scheduler.outbox.note(self.worker.expert_load.read())
             self._report(scheduler)
 
     def _report(self, scheduler: Scheduler) -> None:

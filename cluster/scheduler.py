@@ -4,10 +4,11 @@ import bisect
 import copy
 import itertools
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable
 
 from moeray.cluster.ledger import PageLedger
+from moeray.cluster.outbox import Outbox
 from moeray.cluster.sequence import Run, Sequence
 from moeray.cluster.waiting import WaitingQueue
 from moeray.messages import Admission, Cancel, Capacity, PageGrant, Report, Stats, Step, StepResult, Submit, Update
@@ -43,6 +44,7 @@ class Scheduler:
         self.prefix_caching = prefix_caching
         self.ledger = PageLedger(capacity.pages)
         self.waiting = WaitingQueue()
+        self.outbox = Outbox()
         self.running: list[Run] = []  # by turn
         self._chunked: Run | None = None  # the one run whose prompt is spread over steps
         self._free_rows = list(reversed(range(capacity.max_num_seqs)))
@@ -50,9 +52,7 @@ class Scheduler:
         self._sequences: dict[tuple[bytes, int], Sequence] = {}
         self._arrivals = itertools.count()
         self._wave = 0  # the step at which the latest wave began
-        self._updates: defaultdict[bytes, list[Update]] = defaultdict(list)
         self._stats = Stats()
-        self._reported = Stats()
         self._busy_since = 0.0
 
     @property
@@ -64,7 +64,7 @@ class Scheduler:
         stats = copy.copy(self._stats)
         stats.running, stats.waiting = len(self.running), len(self.waiting)
         stats.kv_usage = 1 - self.ledger.free / self.capacity.pages
-        return stats
+        return self.outbox.with_load(stats)
 
     def schedule(self) -> Step | None:
         """Spends one token budget: running streams first, then prompts. None until there is a new result or order."""
@@ -100,7 +100,7 @@ class Scheduler:
                 sequence.gather(start, result.prompt_logprobs[row])
             if row in result.tokens:
                 update = sequence.append(result.tokens[row], result.logprobs.get(row))
-                self._updates[sequence.router].append(update)
+                self.outbox.updates[sequence.router].append(update)
                 self._stats.generated_tokens += 1
                 if update.finish_reason:
                     self._remove(sequence)
@@ -115,7 +115,7 @@ class Scheduler:
                 if sequence := self._sequences.get((router, order.id)):
                     self._remove(sequence)
             elif problem := self._refusal(order):
-                self._updates[router].append(Update(order.id, [], "error", error=problem))
+                self.outbox.updates[router].append(Update(order.id, [], "error", error=problem))
             else:
                 sequence = Sequence(router, order, self._next_turn(order), self.capacity.page_size)
                 self._sequences[router, order.id] = sequence
@@ -126,11 +126,7 @@ class Scheduler:
         self.take(router, [Cancel(id) for owner, id in self._sequences if owner == router])
 
     def reports(self, routers: Iterable[bytes]) -> dict[bytes, Report]:
-        """The news since the last call, for each of `routers` that has any."""
-        stats = self.stats
-        changed, self._reported = stats != self._reported, stats
-        updates, self._updates = self._updates, defaultdict(list)
-        return {router: Report(updates[router], stats) for router in routers if changed or router in updates}
+        return self.outbox.reports(routers, self.stats)
 
     def check(self) -> None:
         """Asserts that no page, row or sequence has been lost."""
@@ -190,6 +186,7 @@ class Scheduler:
         step.step.grants.append(PageGrant(run.row, 0, pages.copy()))
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(computed, sequence.prompt_length)
+            sequence.queue_seconds = time.perf_counter() - sequence.arrived
             self._stats.prompt_tokens += sequence.prompt_length
             self._stats.prefix_queried_tokens += sequence.prompt_length if self.prefix_caching else 0
             self._stats.prefix_hit_tokens += sequence.cached_tokens
@@ -247,7 +244,7 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def _fail(self, run: Run, cause: str) -> None:
-        self._updates[run.sequence.router].append(Update(run.sequence.id, [], "error", error=cause))
+        self.outbox.updates[run.sequence.router].append(Update(run.sequence.id, [], "error", error=cause))
         self._remove(run.sequence)
         for page in run.pages:  # they may hold what made it fail
             self.ledger.index.discard(page)

@@ -8,7 +8,7 @@ import zmq
 from moeray.cluster.channel import HELLO, Endpoint, Listener, decode_orders, decode_result, encode
 from moeray.cluster.scheduler import Scheduler
 from moeray.config import EngineConfig
-from moeray.messages import Capacity, Report
+from moeray.messages import Capacity, ExpertLoad, Report
 
 
 class SchedulerActor:
@@ -47,8 +47,11 @@ class SchedulerActor:
             poller.poll()
             self._working_since = self._working_since or time.monotonic()
             for _, message in self._rank_side.received():
-                self._working_since = time.monotonic()
-                scheduler.apply(decode_result(message))
+                if isinstance(news := decode_result(message), ExpertLoad):
+                    scheduler.outbox.note(news)
+                else:
+                    self._working_since = time.monotonic()
+                    scheduler.apply(news)
             self._take_orders(scheduler)
             while step := scheduler.schedule():
                 message = encode(step)

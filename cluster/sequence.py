@@ -1,5 +1,6 @@
 """What the scheduler remembers about a sequence."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -19,8 +20,10 @@ class Sequence:
         self.prompt_length = len(submit.prompt)
         self.max_length = self.prompt_length + submit.sampling.max_tokens
         self.run: Run | None = None
-        # Settled, and the prompt counted, when it is first admitted: for one with output, by an earlier engine.
-        self.cached_tokens: int | None = 0 if submit.output else None
+        self.arrived, self.queue_seconds = time.perf_counter(), 0.0
+        # Settled, and the prompt counted, when it is first admitted: for one with output, by an earlier engine. A
+        # probe's prompt is not counted.
+        self.cached_tokens: int | None = 0 if submit.output or submit.sampling.compile_only else None
         # Gathered chunk by chunk, and None unless they are owed.
         wanted = submit.sampling.prompt_logprobs is not None and not submit.output
         self.prompt_logprobs: list[Logprobs] | None = [] if wanted else None
@@ -54,7 +57,7 @@ class Sequence:
             reason = "length"
         update = Update(self.id, [token], reason, None if logprobs is None else [logprobs])
         if len(self.tokens) == self.prompt_length + 1:
-            update.cached_tokens = self.cached_tokens or 0
+            update.cached_tokens, update.queue_seconds = self.cached_tokens or 0, self.queue_seconds
             update.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
         return update
 

@@ -84,6 +84,7 @@ class Update(msgspec.Struct, array_like=True):
     prompt_logprobs: list[Logprobs] | None = None  # for prompt[1:], with the first token
     cached_tokens: int = 0  # prompt tokens that the prefix cache supplied, with the first token
     error: str | None = None
+    queue_seconds: float | None = None  # from reaching the scheduler to first running, with the first token
 
 
 class Stats(msgspec.Struct, array_like=True):
@@ -99,6 +100,8 @@ class Stats(msgspec.Struct, array_like=True):
     generated_tokens: int = 0
     steps: int = 0
     step_seconds: float = 0.0  # time with a step in flight
+    rebalances: int = 0  # times that experts were moved between ranks
+    rank_tokens: list[int] = []  # by rank, the `tokens` of its `ExpertLoad`; up to a second behind
 
 
 class Report(msgspec.Struct, array_like=True):
@@ -163,7 +166,7 @@ class Step(msgspec.Struct, array_like=True):
     grants: list[PageGrant] = []
 
 
-class StepResult(msgspec.Struct, array_like=True):
+class StepResult(msgspec.Struct, array_like=True, tag=0):
     """The answer to one `Step`. Every mapping is keyed by row."""
 
     tokens: dict[int, int]  # for the rows that drew one
@@ -172,10 +175,21 @@ class StepResult(msgspec.Struct, array_like=True):
     errors: dict[int, str] = {}  # rows that cannot go on, with the cause
 
 
+class ExpertLoad(msgspec.Struct, array_like=True, tag=1):
+    """A rank's totals since it started."""
+
+    rank: int
+    tokens: int  # that its experts computed: a token counts once for each expert, in each layer
+    rebalances: int = 0
+
+
 class StepLink(Protocol):
     """A worker's end of the channel to its scheduler."""
 
     def receive(self, wait: bool) -> Step | None:
         """The next step, or None if there is none yet and `wait` is false."""
 
-    def send(self, result: StepResult) -> None: ...
+    def poll(self, seconds: float) -> bool:
+        """Waits up to this long for a step, and tells whether there is one."""
+
+    def send(self, news: StepResult | ExpertLoad) -> None: ...

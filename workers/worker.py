@@ -1,14 +1,19 @@
 """One rank of an engine. Ray makes an actor of it; with one rank it also runs without Ray."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 
 from moeray.config import EngineConfig
 from moeray.messages import Capacity, Progress, Step, StepLink
 from moeray.workers.collectives import rendezvous as meeting
+from moeray.workers.expert_load import KnownLoad
 from moeray.workers.hardware import choose_platform
 from moeray.workers.sampling.pending import PendingStep
 from moeray.workers.startup import Startup
+
+LOAD_SECONDS = 1.0  # between a busy rank's reports of its experts' load
+REST_SECONDS = 0.05  # a rank that has had no step for this long reports at once
 
 
 class Worker:
@@ -30,20 +35,27 @@ class Worker:
         group = meeting.join(self.config, self.rank, rendezvous, host, platform)
         with platform.active():
             self.runner, capacity = Startup(self.config, platform, group).run(self._report)
+        self.expert_load = KnownLoad(self.rank, self.runner.model)
         return capacity
 
     def launch(self, step: Step) -> PendingStep:
         with self.platform.active():
-            return self.runner.launch(step)
+            pending = self.runner.launch(step)
+            self.expert_load.follow(step)
+        return pending
 
     def run(self, connect: Callable[[], StepLink]) -> None:
         """Serves steps for ever. While one runs it polls: blocking on the GPU or on the link would starve the other."""
         link, in_flight = connect(), deque[PendingStep]()
+        reported = time.monotonic()
         while True:
             if in_flight and in_flight[0].ready():
                 result = in_flight.popleft().result()
                 if self.rank == 0:
                     link.send(result)
+                if time.monotonic() > reported + LOAD_SECONDS or not (in_flight or link.poll(REST_SECONDS)):
+                    link.send(self.expert_load.read())
+                    reported = time.monotonic()
             elif step := link.receive(wait=not in_flight):
                 in_flight.append(self.launch(step))
 

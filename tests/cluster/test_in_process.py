@@ -11,7 +11,7 @@ from moeray.cluster import in_process
 from moeray.cluster.engine import start_engine
 from moeray.config import EngineConfig
 from moeray.errors import StartupError
-from moeray.messages import Progress, Sampling
+from moeray.messages import ExpertLoad, Progress, Sampling
 from tests.cluster.fake_runner import FakeRunner, capacity, expected_output
 
 FATAL = 11
@@ -23,6 +23,7 @@ class FakeWorker:
     def __init__(self):
         self.runner = FakeRunner(capacity())
         self.in_flight = self.most_in_flight = 0
+        self.expert_load = SimpleNamespace(read=lambda: ExpertLoad(0, self.runner.tokens_computed))
 
     def progress(self):
         return Progress("Loading")

@@ -204,6 +204,21 @@ def test_lower_priority_number_runs_first():
     assert engine.finished == [submits[index].id for index in (2, 1, 3, 0)]
 
 
+def test_the_first_token_tells_the_time_in_the_queue():
+    engine = Engine(rows=1)
+    first, second = engine.submit([1]), engine.submit([2])
+    engine.drain()
+    [ahead, *rest], [behind, *_] = ([u.queue_seconds for u in engine.updates[s.id]] for s in (first, second))
+    assert ahead > 0 and behind > 0 and rest == [None] * 3
+
+
+def test_a_probe_counts_as_no_prompt():
+    engine = Engine()
+    engine.submit([0], max_tokens=1, compile_only=True)
+    engine.drain()
+    assert (engine.scheduler.stats.prompt_tokens, engine.scheduler.stats.prefix_queried_tokens) == (0, 0)
+
+
 def test_longer_sequence_overtakes_only_its_own_wave():
     engine = Engine(rows=1)
     blocker = engine.submit([1], max_tokens=2 * WAVE_STEPS)

@@ -50,6 +50,13 @@ def test_a_prefix_hit_gives_the_same_tokens(tiny_moe, alone):
         assert llm._engine.stats.prefix_hit_tokens >= 7 * 32
 
 
+def test_one_rank_reports_its_experts_load(tiny_moe):
+    with engine(tiny_moe) as llm:
+        llm.generate(PROMPTS[0], PARAMS[0])
+        tokens, layers, top_k = 41 + 29, 2, 3
+        assert llm._engine.stats.rank_tokens == [tokens * layers * top_k]
+
+
 @pytest.mark.parametrize("prefix_caching", [False, True])
 def test_a_preempted_sequence_resumes_with_the_same_tokens(tiny_moe, alone, prefix_caching):
     with engine(tiny_moe, num_gpu_blocks_override=9, enable_prefix_caching=prefix_caching) as llm:
