@@ -1,88 +1,119 @@
-"""Connects a client to a supervised engine, and again after every loss of the connection."""
+"""Connects a client to a supervisor's engines, and keeps it connected as they crash, come and go."""
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Callable
 from typing import Any
 
-from moeray.cluster.calls import first_of
-from moeray.cluster.channel import RouterLink
-from moeray.cluster.client import EngineClient
-from moeray.cluster.status import Status, status_of
-from moeray.errors import StartupError
-from moeray.messages import Progress
+import ray
+from ray.exceptions import ActorDiedError, RayError
 
-POLL_SECONDS = 0.05  # while the engine starts, which it delays by at most this
-WATCH_SECONDS = 1.0  # while connected; a lost connection is noticed at once
+from moeray.cluster.channel import Endpoint, RouterLink
+from moeray.cluster.client import EngineClient
+from moeray.cluster.status import News, Status
+from moeray.cluster.totals import Sums, Tally
+from moeray.errors import StartupError
+from moeray.messages import Capacity, Progress
+
+logger = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.1  # how late other routers hear where a prefix went, and this one that an engine is back
+QUIET_SECONDS = 0.5  # while the only engine is connected; a lost connection is noticed at once
+
+
+class SupervisorLink:
+    """To an actor, or to whichever `find` returns: where something starts a dead supervisor again."""
+
+    def __init__(self, actor: Any = None, find: Callable[[], Any] | None = None) -> None:
+        self._actor, self._find = actor, find
+
+    async def status(self, news: News | None = None) -> Status:
+        while True:
+            try:
+                if self._actor is None and self._find:
+                    self._actor = await asyncio.to_thread(self._find)
+                return await self._actor.status.remote(news)
+            except (ActorDiedError, ValueError) as error:  # the second is Ray's word for an unknown name
+                if self._find is None:
+                    return Status(failure=f"the supervisor died: {error}")
+                self._actor = None
+                return Status()
+            except RayError:  # it cannot be reached for now, and its engines may well be running
+                await asyncio.sleep(QUIET_SECONDS)
+
+    async def tally(self, tally: Tally) -> Sums:
+        if self._actor is None:
+            raise ConnectionError("the supervisor is away")
+        return await self._actor.tally.remote(tally)
 
 
 async def attach(
-    supervisor: Any,
+    supervisor: SupervisorLink,
     on_progress: Callable[[Progress], None] = lambda progress: None,
     on_close: Callable[[], None] = lambda: None,
 ) -> EngineClient:
-    """Waits for the engine to load, and returns a client that is ready. Raises `StartupError` if it cannot load."""
-    while (status := await status_of(supervisor)).capacity is None:
+    """Waits for an engine to load, and returns a client that is ready. Raises `StartupError` if none can load."""
+
+    async def look() -> Capacity | None:
+        status = await supervisor.status()
         if status.failure:
             raise StartupError(status.failure)
         on_progress(status.progress)
-        await asyncio.sleep(POLL_SECONDS)
+        return status.capacity
 
     def close() -> None:
         following.cancel()
         on_close()
 
-    client = EngineClient(status.capacity, close)
+    while not (capacity := await look()):
+        await asyncio.sleep(POLL_SECONDS)
+    client = EngineClient(capacity, close)
+    client.tally = supervisor.tally
     following = asyncio.create_task(follow(supervisor, client))
     try:
         while not client.ready:
-            if failure := (await status_of(supervisor)).failure:
-                raise StartupError(failure)
-            await asyncio.sleep(POLL_SECONDS)
+            await look()
+            await asyncio.sleep(POLL_SECONDS / 4)
     except BaseException:
         following.cancel()
         raise
     return client
 
 
-async def follow(supervisor: Any, client: EngineClient) -> None:
-    """Keeps the client connected to the scheduler of the moment, until the supervisor gives up."""
-    crashes = 0
-    while not (status := await status_of(supervisor)).failure:
-        if status.crashes != crashes:
-            crashes = status.crashes
-            client.crashed(first_line(status.last_crash))
-        client.recoveries = status.recoveries
-        if status.endpoint:
-            await stay_connected(supervisor, status, client)
-        await asyncio.sleep(POLL_SECONDS)
-    client.disconnect(first_line(status.failure))
+async def follow(supervisor: SupervisorLink, client: EngineClient) -> None:
+    """Exchanges news for status, and keeps one connection to each running engine."""
+    node = ray.get_runtime_context().get_node_id()
+    relays: dict[str, asyncio.Task[None]] = {}  # by run
+    try:
+        while True:
+            status = await supervisor.status(client.news(node))
+            client.follow(status)
+            running = {each.run: (name, each.endpoint) for name, each in status.engines.items() if each.endpoint}
+            over = [relays.pop(run) for run in list(relays) if run not in running or relays[run].done()]
+            for task in over:
+                task.cancel()
+            for error in await asyncio.gather(*over, return_exceptions=True):  # before another takes its name
+                if isinstance(error, Exception):
+                    logger.error("The connection to an engine failed", exc_info=error)
+            for run in running.keys() - relays.keys():
+                relays[run] = asyncio.create_task(relay(client, *running[run]))
+            quiet = len(status.engines) == 1 and client.ready and not status.court
+            await asyncio.sleep(QUIET_SECONDS if quiet else POLL_SECONDS)
+    finally:
+        for task in relays.values():
+            task.cancel()
 
 
-async def stay_connected(supervisor: Any, status: Status, client: EngineClient) -> None:
-    """Returns when the connection is lost, or is to a scheduler that the supervisor has given up."""
-
-    async def relay() -> None:
-        assert status.endpoint
-        link = RouterLink(status.endpoint)
-        async with contextlib.aclosing(link.reports()) as reports:
-            connected = False
-            try:
-                async for report in reports:
-                    if not connected:
-                        connected = True
-                        client.connect(link, status.capacity)
-                    client.deliver(report)
-            finally:
-                client.suspend()
-
-    async def until_replaced() -> None:
-        while await status_of(supervisor) == status:
-            await asyncio.sleep(WATCH_SECONDS)
-
-    await first_of(relay(), until_replaced())
-
-
-def first_line(cause: str) -> str:
-    """The rest is a traceback, which is for the server's log."""
-    return cause.partition("\n")[0]
+async def relay(client: EngineClient, name: str, endpoint: Endpoint) -> None:
+    """Returns when the connection is lost."""
+    link, connected = RouterLink(endpoint), False
+    async with contextlib.aclosing(link.reports()) as reports:
+        try:
+            async for report in reports:
+                if not connected:
+                    connected = True
+                    client.connect(link, name)
+                client.deliver(report, name)
+        finally:
+            client.suspend(name)

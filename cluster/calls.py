@@ -1,6 +1,7 @@
 """Waits on calls to an engine's processes, and puts their failures into words for the user."""
 
 import asyncio
+import re
 from collections.abc import Awaitable
 from typing import Any
 
@@ -13,6 +14,10 @@ class EngineFailure(Exception):
     """One of the engine's processes has ended or hangs."""
 
 
+class Displaced(Exception):
+    """An engine has lost a node while it started, which is no fault of its own."""
+
+
 async def result(name: str, call: Awaitable[Any]) -> Any:
     """Awaits a Ray call that `name` answers."""
     try:
@@ -22,7 +27,14 @@ async def result(name: str, call: Awaitable[Any]) -> Any:
             raise error.cause from None
         raise EngineFailure(f"{name} failed: {error.cause!r}\n{error.traceback_str}") from None
     except RayError as error:
-        raise EngineFailure(f"{name} died: {error}") from None
+        raise EngineFailure(death(name, error)) from None
+
+
+def death(name: str, error: RayError) -> str:
+    """Ray's last line has the cause, and then a page of guesses."""
+    cause = str(error).strip().rpartition("\n")[2].partition(" Some common causes")[0]
+    address = re.search(r"\bip: (\S+)", str(error))
+    return f"{name} died\n{f'On {address[1]}: ' if address else ''}{cause}"
 
 
 async def results(calls: dict[str, Any]) -> list[Any]:

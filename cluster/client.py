@@ -1,14 +1,18 @@
-"""A router's handle on an engine: sequences go in, streams of updates come out."""
+"""A router's handle on a model's engines: sequences go in, streams of updates come out."""
 
 import asyncio
 import itertools
-import operator
-from collections.abc import Callable
-from typing import Protocol, Self
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, Self
 
 from msgspec.structs import astuple, replace
 
 from moeray.cluster.replay import Entry, Journal, fail
+from moeray.cluster.routing import Line
+from moeray.cluster.scaling import Load
+from moeray.cluster.status import News, Status
+from moeray.cluster.totals import EngineView, Sums, Tally
 from moeray.messages import Cancel, Capacity, Report, Sampling, Stats, Submit, Update
 
 
@@ -58,42 +62,91 @@ class SequenceStream:
             self._reader.set_result(None)
 
 
+class Outbox:
+    """Orders made in one turn of the loop travel together, so a batch reaches the scheduler whole."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection: Connection | None = connection
+        self._orders: list[Submit | Cancel] = []
+
+    def post(self, order: Submit | Cancel) -> None:
+        if not self._orders:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._orders.append(order)
+
+    def _flush(self) -> None:
+        orders, self._orders = self._orders, []
+        if self.connection is not None:
+            self.connection.send(orders)
+
+
 class EngineClient:
-    """Used from one asyncio loop. It outlives a connection, so that an engine can go away and come back."""
+    """Used from one asyncio loop. It outlives its connections, so that engines can come, go away and come back."""
 
     def __init__(self, capacity: Capacity, on_close: Callable[[], None] = lambda: None) -> None:
-        self.capacity = capacity
-        self.recoveries = 0
-        self._failure: str | None = "the engine has not started"  # None while it runs or is expected back
+        self.capacity = capacity  # of the engine with the shortest context
+        self.tally: Callable[[Tally], Awaitable[Sums]] | None = None  # the supervisor's, if there is one
+        self._id = secrets.token_hex(8)
+        self._status = Status()
+        self._failure: str | None = "the engine has not started"  # None while one runs or is expected back
         self._draining = False
         self._on_close: Callable[[], None] | None = on_close
-        self._connection: Connection | None = None
-        self._journal = Journal(self._post)
-        self._stats = Stats()
-        self._earlier_stats = Stats()  # the totals of the schedulers that crashed
+        self._journal = Journal()
+        self._outboxes: dict[str, Outbox] = {}
+        self._reported: dict[str, tuple[str, Stats]] = {}  # each engine's latest run, and its figures
         self._arrivals = itertools.count()
-        self._outbox: list[Submit | Cancel] = []
 
     @property
     def ready(self) -> bool:
         """Whether a new request would get a token without waiting for a restart."""
-        return self._connection is not None and not self._draining
+        return not self.refusal and any(not line.draining for line in self._journal.lines.values())
 
     @property
     def refusal(self) -> str | None:
         """Why no new request should be taken. There is none during a restart: its sequences wait."""
-        return self._failure or ("the server is shutting down; try another" if self._draining else None)
+        draining = self._draining or self._status.drain
+        return self._failure or ("the server is shutting down; try another" if draining else None)
+
+    @property
+    def held(self) -> int:
+        """Sequences that wait here for an engine."""
+        return self._journal.held
+
+    @property
+    def recoveries(self) -> int:
+        return self._status.recoveries
+
+    @property
+    def max_num_seqs(self) -> int:
+        """Of all engines together."""
+        return self.capacity.max_num_seqs * max(1, len(self._status.engines))
 
     @property
     def stats(self) -> Stats:
-        stats = Stats(*map(operator.add, astuple(self._earlier_stats), astuple(self._stats)))
-        stats.waiting += self._journal.held
-        return stats
+        """The numbers of the engines' latest runs, added up."""
+        each = [stats for _, stats in self._reported.values()] or [Stats()]
+        columns = zip(*map(astuple, each), strict=True)
+        sums: list[Any] = [sum(column) if isinstance(column[0], int | float) else column[0] for column in columns]
+        total = Stats(*sums)
+        return replace(total, waiting=total.waiting + self.held, kv_usage=total.kv_usage / len(each))
+
+    def views(self) -> list[EngineView]:
+        views = []
+        for name in self._status.engines or self._reported:
+            line, (run, stats) = self._journal.lines.get(name), self._reported.get(name, ("", Stats()))
+            views.append(EngineView(name, run, line is not None and not line.draining, stats))
+        return views
 
     def submit(
-        self, prompt: list[int], sampling: Sampling, *, priority: int = 0, cache_salt: str = ""
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        *,
+        priority: int = 0,
+        cache_salt: str = "",
+        engine: str | None = None,
     ) -> SequenceStream:
-        """Starts a sequence. If the engine has failed for good, the stream ends at once with an error."""
+        """Starts a sequence, by choice on a named `engine`. If all have failed, it ends at once with an error."""
         id = next(self._arrivals)
         stream = SequenceStream()
         submit = Submit(id=id, prompt=prompt, sampling=sampling, priority=priority, cache_salt=cache_salt)
@@ -102,7 +155,7 @@ class EngineClient:
             fail(entry, self._failure)
         else:
             stream.on_cancel = lambda: self._journal.cancel(entry)
-            self._journal.add(entry)
+            self._journal.add(entry, engine)
         return stream
 
     def drain(self) -> None:
@@ -118,42 +171,76 @@ class EngineClient:
 
     # What a connection calls.
 
-    def connect(self, connection: Connection, capacity: Capacity | None = None) -> None:
-        """Sends the live sequences again, each with its output so far."""
-        self._connection, self._failure = connection, None
-        self.capacity = capacity or self.capacity
-        self._journal.resume(self.capacity)
+    def connect(self, connection: Connection, name: str = "0") -> None:
+        """Held sequences are sent, each with its output so far."""
+        engine = self._status.engines.get(name)
+        run, capacity = (engine.run, engine.capacity or self.capacity) if engine else (self._id, self.capacity)
+        outbox = self._outboxes[name] = Outbox(connection)
+        self._reported[name] = (run, Stats())
+        self._failure = None
+        self._journal.open(Line(name, run, capacity, outbox.post, draining=bool(engine and engine.draining)))
+        capacities = [line.capacity for line in self._journal.lines.values()]
+        self.capacity = min(capacities, key=lambda each: each.max_model_len)
 
-    def deliver(self, report: Report) -> None:
-        self._stats = report.stats
-        self._journal.record(report.updates)
+    def deliver(self, report: Report, name: str = "0") -> None:
+        if line := self._journal.lines.get(name):
+            self._reported[name] = (line.run, report.stats)
+            self._journal.record(line, report)
 
-    def suspend(self) -> None:
-        """The connection is lost, and live sequences wait for the next."""
-        self._connection = None
-        self._outbox.clear()
-        self._stats = replace(self._stats, running=0, waiting=0, kv_usage=0.0)
-        self._journal.pause()
-
-    def crashed(self, cause: str) -> None:
-        """The next connection will be to another scheduler."""
-        self.suspend()
-        self._journal.blame(cause)
-        self._earlier_stats, self._stats = replace(self.stats, waiting=0), Stats()
+    def suspend(self, name: str = "0") -> None:
+        """The connection is lost. Its sequences go to another engine, or wait for one."""
+        if outbox := self._outboxes.pop(name, None):
+            outbox.connection = None
+            run, stats = self._reported[name]
+            self._reported[name] = (run, replace(stats, running=0, waiting=0, kv_usage=0.0))
+            self._journal.lose(name)
 
     def disconnect(self, cause: str) -> None:
-        """The engine is not coming back."""
-        self.suspend()
+        """No engine is expected back."""
         self._failure = cause
         self._journal.fail_all(cause)
+        for name in list(self._outboxes):
+            self.suspend(name)
 
-    def _post(self, order: Submit | Cancel) -> None:
-        """Orders made in one turn of the loop travel together, so a batch reaches the scheduler whole."""
-        if not self._outbox:
-            asyncio.get_running_loop().call_soon(self._flush)
-        self._outbox.append(order)
+    # The exchange with a supervisor.
 
-    def _flush(self) -> None:
-        orders, self._outbox = self._outbox, []
-        if orders and self._connection is not None:
-            self._connection.send(orders)
+    def news(self, node: str = "") -> News:
+        journal = self._journal
+        figures = [self._reported[name] for name in journal.lines]
+        return News(
+            router=self._id,
+            node=node,
+            loads={run: Load(stats.running, stats.waiting, stats.kv_usage) for run, stats in figures},
+            sequences=journal.live,
+            has_suspects=journal.has_suspects,
+            placed=journal.routing.news(),
+            cursor=self._status.cursor,
+        )
+
+    def follow(self, status: Status) -> None:
+        journal, self._status = self._journal, status
+        if status.failure:
+            return self.disconnect(first_line(status.failure))
+        runs = {engine.run: engine for engine in status.engines.values() if engine.endpoint}
+        for line in list(journal.lines.values()):
+            if line.run in runs:
+                line.draining = runs[line.run].draining
+            else:
+                self.suspend(line.name)
+        self._reported = {name: last for name, last in self._reported.items() if name in status.engines}
+        if journal.trial and journal.trial.line.run not in runs:
+            crashes = {engine.crashed_run: engine.crash for engine in status.engines.values()}
+            if cause := crashes.get(journal.trial.line.run):
+                journal.convict(first_line(cause))
+            journal.adjourn()
+        lines = {line.run: line for line in journal.lines.values()}
+        for run, keys in status.placed:
+            if run in lines:
+                lines[run].remember(keys)
+        engine, router = status.court or (None, None)
+        journal.keep_court(engine, presiding=router == self._id)
+
+
+def first_line(cause: str) -> str:
+    """The rest is a traceback, which is for the server's log."""
+    return cause.partition("\n")[0]

@@ -24,8 +24,11 @@ ADDRESS_PREFIX = "address: "
 
 
 class EmbeddedCluster:
-    def __init__(self) -> None:
-        """Begins to start it. Call this before importing Ray, so that the two take their seconds together."""
+    def __init__(self, ranks: int = 1) -> None:
+        """Begins to start it. Call this before importing Ray, so that the two take their seconds together.
+
+        A rank on a CPU asks Ray for a core, so the cluster claims one for each of `ranks` even if they must share.
+        """
         # Ray reads the token once in a process. Given none, it would write one to ~/.ray.
         os.environ.setdefault("RAY_AUTH_MODE", "token")
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
@@ -43,7 +46,7 @@ class EmbeddedCluster:
         }
         with open(self._folder / "keeper.log", "wb") as log:
             self._keeper = subprocess.Popen(
-                [sys.executable, "-m", __name__, self._folder],
+                [sys.executable, "-m", __name__, str(ranks), self._folder],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -87,7 +90,7 @@ def session_members(session: int) -> list[int]:
     return members
 
 
-def keep(folder: Path) -> None:
+def keep(ranks: int, folder: Path) -> None:
     """The keeper's whole life."""
     starting = threading.Lock()
 
@@ -101,9 +104,11 @@ def keep(folder: Path) -> None:
     with starting:
         watcher.start()
         import ray
+        from ray._private.utils import get_num_cpus
 
         ray.init(
             address="local",
+            num_cpus=max(ranks, int(get_num_cpus(override_docker_cpu_warning=True))),
             include_dashboard=False,
             object_store_memory=80 << 20,  # about the least that Ray takes: no tensor passes through it
             log_to_driver=False,
@@ -116,4 +121,4 @@ def keep(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    keep(Path(sys.argv[1]))
+    keep(int(sys.argv[1]), Path(sys.argv[2]))

@@ -20,17 +20,17 @@ async def start_engine(
     if config.ranks == 1 and ray_address is None:
         return await start_in_process(config, on_progress)
 
-    from moeray.cluster.ray_engine import ray_cluster, supervised_engine
+    from moeray.cluster.ray_engine import ray_cluster, supervised
 
     on_progress(Progress("Starting Ray"))
     started = contextlib.ExitStack()
     try:
-        embedded = started.enter_context(ray_cluster(ray_address))
-        supervisor = started.enter_context(supervised_engine(config, embedded))
+        embedded = started.enter_context(ray_cluster(ray_address, [config]))
+        supervisor = started.enter_context(supervised(config, embedded=embedded))
 
-        from moeray.cluster.attachment import attach
+        from moeray.cluster.attachment import SupervisorLink, attach
 
-        return await attach(supervisor, on_progress, on_close=started.close)
+        return await attach(SupervisorLink(supervisor), on_progress, on_close=started.close)
     except BaseException:
         started.close()
         raise

@@ -1,4 +1,4 @@
-"""An engine's processes on Ray: the ranks and the scheduler, in one placement group that outlives them."""
+"""An engine's processes on Ray: the ranks and the scheduler, in a placement group that outlives them."""
 
 import asyncio
 import functools
@@ -8,13 +8,14 @@ from typing import Any
 
 import msgspec
 import ray
+from ray.exceptions import RayActorError, RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from moeray.cluster.calls import EngineFailure, first_of, result, results
+from moeray.cluster.calls import Displaced, EngineFailure, death, first_of, result, results
 from moeray.cluster.channel import Endpoint
-from moeray.cluster.placement import rank_bundle, threads_per_rank
-from moeray.cluster.processes import Process, end_processes, process_of
+from moeray.cluster.placement import bundles, rank_bundles, shortage, threads_per_rank
+from moeray.cluster.processes import Process, end_processes, live_nodes, process_of, until_lost
 from moeray.cluster.scheduler_actor import SchedulerActor
 from moeray.cluster.watchdog import watch
 from moeray.cluster.worker_actor import CONCURRENCY_GROUPS, WorkerActor
@@ -23,15 +24,14 @@ from moeray.errors import StartupError
 from moeray.messages import Capacity, Progress
 
 SCHEDULER = "the scheduler"
+DEATH_SECONDS = 0.2
 
 
 class EngineActors:
-    def __init__(self, config: EngineConfig, show: Callable[[Progress], None]) -> None:
-        self._bundle = rank_bundle(config, ray.cluster_resources())
-        # The workers must not take a GPU that Ray has not given them.
-        self._config = msgspec.structs.replace(config, device="cpu") if "CPU" in self._bundle else config
-        self._show = show
-        self._group = ray.util.placement_group([self._bundle] * config.ranks, strategy="PACK")
+    def __init__(self, config: EngineConfig, all_engines: int, show: Callable[[Progress], None]) -> None:
+        self._config, self._all_engines, self._show = config, all_engines, show
+        self._group: PlacementGroup | None = None
+        self.nodes: list[str] = []  # of each bundle
         self._workers: dict[str, Any] = {}
         self._scheduler: Any = None
         self._actors: list[Any] = []
@@ -39,22 +39,46 @@ class EngineActors:
         self._loops: dict[str, Any] = {}
 
     async def place(self) -> None:
-        """Waits until every rank has its share of the cluster. Ray places the shares of a lost node again."""
-        [(resource, amount)] = self._bundle.items()
+        """Waits until every rank has its share of the cluster."""
+        if self._group and set(self.nodes) <= live_nodes().keys():
+            return
+        self.release()  # or two engines that each lost a node would each hold half of what the other needs
+        wanted = bundles(self._config, ray.cluster_resources())
+        # Settled here: the workers must not take a GPU that Ray has not given them.
+        self._config = msgspec.structs.replace(self._config, device="cuda" if "GPU" in wanted[0] else "cpu")
+        group = self._group = ray.util.placement_group(wanted, strategy="PACK")
         began = time.monotonic()
-        while ray.util.placement_group_table(self._group)["state"] != "CREATED":
+        while (table := ray.util.placement_group_table(group))["state"] != "CREATED":
             if (waited := time.monotonic() - began) > 1:
-                free = ray.available_resources().get(resource, 0)
-                wanted = f"{self._config.ranks} x {amount:g} {resource}"
-                self._show(Progress(f"Waiting for {wanted}: the cluster has {free:g} free ({waited:.0f} s)"))
-            await asyncio.sleep(1 if waited > 1 else 0.05)
+                self._show(
+                    Progress(f"{shortage(wanted, live_nodes().values(), ray.available_resources())} ({waited:.0f} s)")
+                )
+            await asyncio.sleep(0.5 if waited > 1 else 0.02)
+        self.nodes = [table["bundles_to_node_id"][bundle] for bundle in range(len(wanted))]
         self._show(Progress("Starting the workers"))
+
+    def release(self) -> None:
+        """Gives its share back to the cluster."""
+        if self._group:
+            ray.util.remove_placement_group(self._group)
+        self._group, self.nodes = None, []
 
     async def start(self) -> tuple[Capacity, Endpoint]:
         """Returns once the engine can produce a token, with the endpoint for routers."""
-        self._workers = self._spawn_workers(self._group)
+        try:
+            if started := await first_of(self._start(), until_lost(set(self.nodes))):
+                return started
+        except EngineFailure:
+            await self.stop()  # by its end, Ray has given up a node that was the cause
+            if set(self.nodes) <= live_nodes().keys():
+                raise
+        raise Displaced
+
+    async def _start(self) -> tuple[Capacity, Endpoint]:
+        places = rank_bundles(self.nodes, self._config.tensor_parallel_size)
+        self._workers = self._spawn_workers(places)
         # Its second thread answers the watchdog.
-        self._scheduler = self._spawn(SchedulerActor, self._config, group=self._group, rank=0, max_concurrency=2)
+        self._scheduler = self._spawn(SchedulerActor, self._config, bundle=places[0], max_concurrency=2)
         await asyncio.gather(*map(self._find_process, [*self._workers, SCHEDULER], self._actors))
         capacity = await self._load()
         for_routers, for_ranks = await result(SCHEDULER, self._scheduler.endpoints.remote())
@@ -74,33 +98,50 @@ class EngineActors:
         try:
             await first_of(results(self._loops), watch(ranks, stalled_seconds, self._config.watchdog_seconds))
         except (EngineFailure, StartupError) as error:
-            return str(error)
+            return await self._death() or str(error)
         return "the engine's loops ended"
 
     async def stop(self) -> None:
-        processes, self._processes = self._processes, []
         while self._actors:
             ray.kill(self._actors.pop())
-        await end_processes(processes)
+        await end_processes(self._processes, set(self.nodes))
+        self._processes = []
+
+    async def _death(self) -> str | None:
+        """The others raise when a process dies, and Ray may hear of that first."""
+
+        async def died(name: str, loop: Any) -> str | None:
+            try:
+                await asyncio.wait_for(loop, DEATH_SECONDS)
+            except RayActorError as error:
+                return death(name, error)
+            except (RayError, TimeoutError):
+                pass
+            return None
+
+        for found in asyncio.as_completed([died(name, loop) for name, loop in self._loops.items()]):
+            if cause := await found:
+                return cause
+        return None
 
     async def _find_process(self, name: str, actor: Any) -> None:
         self._processes.append(await result(name, actor.__ray_call__.remote(process_of)))
 
-    def _spawn_workers(self, group: PlacementGroup) -> dict[str, Any]:
-        placed = ray.util.placement_group_table(group)["bundles_to_node_id"]
-        cores = {node["NodeID"]: node["Resources"].get("CPU", 1) for node in ray.nodes()}
-        threads = threads_per_rank([placed[rank] for rank in range(self._config.ranks)], cores)
-        workers = {}
-        for rank, bundle in enumerate(group.bundle_specs):
-            options = {"num_gpus": bundle.get("GPU", 0), "concurrency_groups": CONCURRENCY_GROUPS}
-            workers[f"rank {rank}"] = self._spawn(
-                WorkerActor, self._config, rank, threads[rank], group=group, rank=rank, **options
-            )
-        return workers
+    def _spawn_workers(self, places: list[int]) -> dict[str, Any]:
+        config, nodes = self._config, live_nodes()
+        if not set(self.nodes) <= nodes.keys():
+            raise Displaced
+        threads = threads_per_rank([self.nodes[bundle] for bundle in places], nodes, self._all_engines)
+        gpus = config.gpus_per_rank if config.device == "cuda" else 0
+        options = {"num_gpus": gpus, "concurrency_groups": CONCURRENCY_GROUPS}
+        return {
+            f"rank {rank}": self._spawn(WorkerActor, config, rank, threads[rank], bundle=bundle, **options)
+            for rank, bundle in enumerate(places)
+        }
 
-    def _spawn(self, actor_class: type, *arguments: Any, group: PlacementGroup, rank: int, **options: Any) -> Any:
-        """Starts an actor in the bundle of `rank`."""
-        strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=rank)
+    def _spawn(self, actor_class: type, *arguments: Any, bundle: int, **options: Any) -> Any:
+        assert self._group
+        strategy = PlacementGroupSchedulingStrategy(self._group, placement_group_bundle_index=bundle)
         actor: Any = ray.remote(num_cpus=0, scheduling_strategy=strategy, **options)(actor_class).remote(*arguments)
         self._actors.append(actor)
         return actor

@@ -4,11 +4,16 @@ import asyncio
 import contextlib
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 import ray
+from ray.exceptions import RayError
+
+from moeray.cluster.calls import first_of
 
 EXIT_SECONDS = 30.0  # a process that is stuck in a driver outlives SIGKILL, and the restart must not wait for ever
+NODE_SECONDS = 120.0  # Ray takes about a minute to give up a node that is silent
 
 
 @dataclass(frozen=True)
@@ -24,20 +29,36 @@ def process_of(actor: object) -> Process:
     return Process(ray.get_runtime_context().get_node_id(), process.pid, process.create_time())
 
 
-async def end_processes(processes: list[Process]) -> None:
-    """Those on a node that is lost or does not answer are left to Ray."""
-    here = ray.get_runtime_context().get_node_id()
-    alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
-    endings = []
-    for node in alive & {process.node for process in processes}:
-        its_own = [process for process in processes if process.node == node]
-        if node == here:  # a task would take a second to start
-            endings.append(asyncio.to_thread(end_here, its_own))
-        else:
-            task = ray.remote(num_cpus=0, max_retries=0, label_selector={"ray.io/node-id": node})(end_here)
-            endings.append(task.remote(its_own))  # type: ignore[arg-type]
+async def end_processes(processes: list[Process], nodes: set[str]) -> None:
+    """Returns when each node has ended its own, or Ray has given the node up: so a restart is not placed on it."""
+    endings = [end_on(node, [process for process in processes if process.node == node]) for node in nodes]
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(asyncio.gather(*endings, return_exceptions=True), EXIT_SECONDS)
+        await asyncio.wait_for(asyncio.gather(*endings, return_exceptions=True), NODE_SECONDS)
+
+
+async def end_on(node: str, processes: list[Process]) -> None:
+    if node == ray.get_runtime_context().get_node_id():  # a task would take a second to start
+        return await asyncio.to_thread(end_here, processes)
+    task: Any = ray.remote(num_cpus=0, max_retries=0, label_selector={"ray.io/node-id": node})(end_here)
+    while node in live_nodes():
+        ending = task.remote(processes)
+        try:
+            with contextlib.suppress(RayError):  # the node may be dying
+                await first_of(ending, until_lost({node}))
+                return
+        finally:
+            ray.cancel(ending)
+        await asyncio.sleep(1)
+
+
+def live_nodes() -> dict[str, dict[str, float]]:
+    """Their resources, by id."""
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+
+async def until_lost(nodes: set[str]) -> None:
+    while nodes <= live_nodes().keys():
+        await asyncio.sleep(0.5)
 
 
 def end_here(processes: list[Process]) -> None:

@@ -1,13 +1,14 @@
-"""Joins or starts a Ray cluster, and runs one supervised engine on it."""
+"""Joins or starts a Ray cluster, and runs a model's supervised engines on it."""
 
 import contextlib
 import logging
 import os
+import re
 import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,25 +20,46 @@ from moeray.config import EngineConfig
 from moeray.errors import StartupError
 
 NAMESPACE = "moeray"
+SUPERVISOR = "moeray-supervisor-"
 
 
 @contextlib.contextmanager
-def ray_cluster(address: str | None) -> Iterator[bool]:
-    """Connects to the cluster at `address`, or to one started for the purpose. Yields whether it is that."""
+def ray_cluster(
+    address: str | None,
+    engines: Sequence[EngineConfig],
+    variables: Mapping[str, str] = {},
+    meanwhile: Callable[[], None] = lambda: None,
+) -> Iterator[bool]:
+    """Connects to the cluster at `address`, or to one started for the `engines`. Yields whether it is that.
+
+    Actors get the environment `variables`. `meanwhile` is work that needs no cluster, and is done while one starts.
+    """
     if (ray := sys.modules.get("ray")) and ray.is_initialized():  # the program has a cluster of its own
+        meanwhile()
         yield False
     elif address is not None:
         check_reachable(address)
-        with connected(address, {}):
+        meanwhile()
+        with connected(address, {**variables}):
             yield False
     else:
         with contextlib.ExitStack() as stack:
-            cluster = EmbeddedCluster()
+            cluster = EmbeddedCluster(sum(config.ranks for config in engines))
             stack.callback(cluster.stop)
+            check_fits(engines, visible_gpus())
+            meanwhile()
             stack.enter_context(staying_on_loopback())
             # The cluster has a scratch HOME, and the actors need the caches in the real one.
-            stack.enter_context(connected(cluster.address(), {"HOME": str(Path.home())}))
+            stack.enter_context(connected(cluster.address(), {"HOME": str(Path.home()), **variables}))
             yield True
+
+
+def visible_gpus() -> int:
+    """As Ray is about to count them."""
+    from ray._private.accelerators import NvidiaGPUAcceleratorManager as Gpus
+
+    found, named = Gpus.get_current_node_num_accelerators(), Gpus.get_current_process_visible_accelerator_ids()
+    return found if named is None else min(found, len(named))
 
 
 @contextlib.contextmanager
@@ -90,19 +112,18 @@ def connected(address: str, variables: dict[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def supervised_engine(config: EngineConfig, embedded: bool, name: str | None = None) -> Iterator[Any]:
-    """Yields the supervisor's handle while the engine is still loading. One with a name outlives this process."""
+def supervised(config: EngineConfig, *arguments: Any, embedded: bool, name: str | None = None) -> Iterator[Any]:
+    """Yields a `Supervisor` on this node, while its engines are loading. One with a name outlives this process."""
     import ray
 
     from moeray.cluster.supervisor import Supervisor
 
     if not config.watchdog_seconds > 0:
         raise StartupError(f"watchdog_seconds is {config.watchdog_seconds}; give a number above 0")
-    if embedded:
-        check_fits(config, ray.cluster_resources())
     config = msgspec.structs.replace(config, model=absolute(config.model))
     options: dict[str, Any] = {"name": name, "namespace": NAMESPACE, "lifetime": "detached"} if name else {}
-    supervisor: Any = ray.remote(num_cpus=0, **options)(Supervisor).remote(config)
+    actor: Any = ray.remote(num_cpus=0, label_selector=this_node(), **options)(Supervisor)
+    supervisor = actor.remote(config, *arguments)
     try:
         yield supervisor
     finally:
@@ -110,13 +131,28 @@ def supervised_engine(config: EngineConfig, embedded: bool, name: str | None = N
             ray.kill(supervisor)
 
 
-def find_supervisor(name: str) -> Any | None:
+def this_node() -> dict[str, str]:
     import ray
 
-    try:
-        return ray.get_actor(name, namespace=NAMESPACE)
-    except ValueError:
-        return None
+    return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+
+
+def supervisor_name(model: int) -> str:
+    """Of a server's model with this number. The server, or Ray Serve, puts its own name before it."""
+    return f"{SUPERVISOR}{model}"
+
+
+def find_supervisors(server: str | None = None) -> list[Any]:
+    """Those of the server with this name that a command started, or all of the cluster's."""
+    import ray
+
+    pattern = f"{re.escape(server) + '/' if server else '.*'}{SUPERVISOR}[0-9]+"
+    found = []
+    for actor in ray.util.list_named_actors(all_namespaces=True):
+        if isinstance(actor, dict) and re.fullmatch(pattern, actor["name"]):
+            with contextlib.suppress(ValueError):  # it has just ended
+                found.append(ray.get_actor(**actor))
+    return found
 
 
 def absolute(name_or_path: str) -> str:

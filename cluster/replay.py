@@ -1,16 +1,16 @@
-"""Keeps what a router needs to send its live sequences again, and finds the one that crashes the engine. No I/O."""
+"""Keeps what a router needs to send its live sequences again, and finds the one that crashes engines. No I/O."""
 
 import itertools
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from moeray.messages import Cancel, Capacity, Submit, Update
+from moeray.cluster.routing import Line, Routing
+from moeray.messages import Cancel, Report, Submit, Update
 
-SUSPECT_CRASHES = 2  # a sequence that was present at this many goes on trial: it runs alone
-TRIAL_TOKENS = 4  # which clear it: more than the steps in flight, so it has passed the place of the crash
+SUSPECT_LOSSES = 2  # a sequence that lost its engine this often, with no progress between, goes on trial: it runs alone
+TRIAL_TOKENS = 4  # progress: more than the steps in flight, so it has passed the place of the crash
 
 
 @dataclass(slots=True, eq=False)
@@ -20,137 +20,182 @@ class Entry:
     submit: Submit  # as first made; its id is its order of arrival
     push: Callable[[Update], None]
     output: list[int] = field(default_factory=list)
-    crashes: int = 0
+    line: Line | None = None
     sent_as: int = -1  # each sending has an id of its own, so that a late update of an earlier one is not taken
+    losses: int = 0
+    cleared_at: int = 0  # the length of output at which its losses are forgiven
 
 
 @dataclass
 class Trial:
     entry: Entry
-    cleared_at: int  # a length of output
+    line: Line  # if that is lost, the trial stays open until it is known whether the engine crashed
     alone: bool  # false while a step of a cancelled suspect may still be running
 
 
 class Journal:
-    """Each live sequence is either sent, or held: while the engine is away, or while another is on trial."""
+    """Each live sequence is sent to one engine, or held until one can take it."""
 
-    def __init__(self, post: Callable[[Submit | Cancel], None]) -> None:
-        self._post = post
-        self._capacity: Capacity | None = None  # None while the engine is away
-        self._sent: dict[int, Entry] = {}
+    def __init__(self) -> None:
+        self.lines: dict[str, Line] = {}  # by name
+        self.routing = Routing()
+        self.trial: Trial | None = None
         self._held: set[Entry] = set()
-        self._suspects: deque[Entry] = deque()
-        self._trial: Trial | None = None
+        self._suspects: set[Entry] = set()  # held too, each for its trial
+        self._court: str | None = None  # the engine that is kept for trials
+        self._presiding = False  # they are this router's
         self._ids = itertools.count()
 
     @property
     def held(self) -> int:
-        return len(self._held)
+        return len(self._held) + len(self._suspects)
 
-    def add(self, entry: Entry) -> None:
-        if self._capacity is None or self._trial:
-            self._held.add(entry)
+    @property
+    def live(self) -> int:
+        return self.held + sum(len(line.sent) for line in self.lines.values())
+
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self._suspects or self.trial)
+
+    def add(self, entry: Entry, engine: str | None = None) -> None:
+        """Sends it to the best engine, or to the one named if that can take it."""
+        lines = [line for line in self.lines.values() if not line.draining and line.name != self._court]
+        lines = [line for line in lines if line.name == engine] or lines
+        if len(lines) > 1:
+            self._send(entry, self.routing.choose(lines, entry.submit.prompt + entry.output, entry.submit.cache_salt))
+        elif lines:
+            self._send(entry, lines[0])
         else:
-            self._send(entry, entry.submit)
+            self._held.add(entry)
 
     def cancel(self, entry: Entry) -> None:
         self._held.discard(entry)
-        self._withdraw(entry)
-        if self._trial and self._trial.entry is entry:
-            self._send_held(alone=False)
+        self._suspects.discard(entry)
+        if line := entry.line:
+            line.post(Cancel(entry.sent_as))
+            self._end(entry, line)
+        if self.trial and self.trial.entry is entry:
+            self.trial = None
+            self._begin_trial(alone=False)
 
-    def record(self, updates: list[Update]) -> None:
+    def record(self, line: Line, report: Report) -> None:
         """Passes each update on to its stream."""
-        sent = self._sent
-        for update in updates:
+        sent = line.sent
+        for update in report.updates:
             if entry := sent.get(update.id):  # or it was cancelled while the report travelled
                 entry.output += update.tokens
                 entry.push(update)
                 if update.finish_reason is not None:
-                    del sent[update.id]
-                if self._trial:
-                    self._judge(self._trial)
+                    self._end(entry, line)
+                if self.trial and self.trial.entry is entry:
+                    self._judge(self.trial)
+        line.count(report.stats)
+        self._begin_trial()
 
-    def pause(self) -> None:
-        """The connection is lost. Whether the engine crashed is not known yet."""
-        self._capacity = None
-
-    def blame(self, cause: str) -> None:
-        """The engine crashed, with the sequences that were sent."""
-        for entry in self._sent.values():
-            entry.crashes += 1
-        if self._trial and self._trial.alone:
-            culprit = self._sent.pop(self._trial.entry.sent_as)
-            fail(culprit, f"this request crashes the engine even when it runs alone, so do not send it again: {cause}")
-        self._recall()
-
-    def resume(self, capacity: Capacity) -> None:
+    def open(self, line: Line) -> None:
         """There is a new connection, whose scheduler knows none of the sequences."""
-        self._recall()
-        self._capacity = capacity
-        self._suspects = deque(entry for entry in self._held_in_order() if entry.crashes >= SUSPECT_CRASHES)
-        self._send_held()
+        if self.trial and self.trial.line.run == line.run:
+            self.adjourn()
+        self.lines[line.name] = line
+        self.send_held()
+
+    def lose(self, name: str) -> None:
+        """Its sequences go on elsewhere at once, without waiting to hear what happened."""
+        if line := self.lines.pop(name, None):
+            for entry in line.sent.values():
+                entry.line = None
+                if not (self.trial and self.trial.entry is entry):
+                    self._hold_after_loss(entry)
+            self.send_held()
+
+    def keep_court(self, engine: str | None, presiding: bool) -> None:
+        self._court, self._presiding = engine, presiding
+        if line := self.lines.get(engine or ""):
+            for entry in list(line.sent.values()):
+                if not (self.trial and self.trial.entry is entry):
+                    self._recall(entry, line)
+        self.send_held()
+
+    def convict(self, cause: str) -> None:
+        """The engine of the trial crashed."""
+        if self.trial and self.trial.alone:
+            entry, self.trial = self.trial.entry, None
+            fail(entry, f"this request crashes the engine even when it runs alone, so do not send it again: {cause}")
+        self.adjourn()
+
+    def adjourn(self) -> None:
+        """The trial's connection is lost, and that proves nothing."""
+        if self.trial:
+            self._suspects.add(self.trial.entry)
+            self.trial = None
+
+    def send_held(self) -> None:
+        self._begin_trial()
+        held, self._held = self._held, set()
+        for entry in sorted(held, key=arrival):
+            self.add(entry)
 
     def fail_all(self, cause: str) -> None:
-        self._recall()
-        while self._held:
-            fail(self._held.pop(), cause)
+        sent = [entry for line in self.lines.values() for entry in line.sent.values()]
+        self.adjourn()
+        for entry in {*sent, *self._held, *self._suspects}:
+            entry.line = None
+            fail(entry, cause)
+        self.lines, self._held, self._suspects = {}, set(), set()
 
-    def _recall(self) -> None:
-        self._held.update(self._sent.values())
-        self._sent.clear()
-        self._suspects.clear()
-        self._capacity = self._trial = None
+    def _hold_after_loss(self, entry: Entry) -> None:
+        entry.losses = 1 if len(entry.output) >= entry.cleared_at else entry.losses + 1
+        entry.cleared_at = len(entry.output) + TRIAL_TOKENS
+        (self._suspects if entry.losses >= SUSPECT_LOSSES else self._held).add(entry)
+
+    def _begin_trial(self, alone: bool = True) -> None:
+        while self._suspects and self._presiding and not self.trial:
+            line = self.lines.get(self._court or "")
+            if line is None or line.load:
+                return
+            entry = min(self._suspects, key=arrival)
+            self._suspects.remove(entry)
+            self._send(entry, line)
+            self.trial = Trial(entry, line, alone) if entry.line else None
 
     def _judge(self, trial: Trial) -> None:
         """Follows each update of the sequence on trial."""
         entry, trial.alone = trial.entry, True
-        if entry.sent_as not in self._sent:
-            self._send_held()
-        elif len(entry.output) >= trial.cleared_at:
-            entry.crashes = 0
-            if self._suspects:
-                self._withdraw(entry)
-                self._held.add(entry)
-            self._send_held()
+        if entry.line is None:
+            self.trial = None
+        elif len(entry.output) >= entry.cleared_at:
+            self.trial = None
+            self._recall(entry, trial.line)
+            self.send_held()
 
-    def _send_held(self, alone: bool = True) -> None:
-        """Starts the next trial or, when no suspect is left, sends everything."""
-        self._trial = None
-        if (capacity := self._capacity) is None:
-            return
-        while self._suspects:
-            entry = self._suspects.popleft()
-            if entry in self._held and self._resend(entry, capacity):
-                self._trial = Trial(entry, len(entry.output) + TRIAL_TOKENS, alone)
-                return
-        for entry in self._held_in_order():
-            self._resend(entry, capacity)
-
-    def _held_in_order(self) -> list[Entry]:
-        return sorted(self._held, key=lambda entry: entry.submit.id)
-
-    def _resend(self, entry: Entry, capacity: Capacity) -> bool:
-        """A restarted engine may have a shorter context. False if the sequence has outgrown it."""
-        self._held.remove(entry)
-        sampling, room = entry.submit.sampling, capacity.max_model_len - len(entry.submit.prompt)
+    def _send(self, entry: Entry, line: Line) -> None:
+        """An engine may have a shorter context than the one that the sequence was checked against."""
+        sampling, room = entry.submit.sampling, line.capacity.max_model_len - len(entry.submit.prompt)
         if room <= len(entry.output):
-            limit = capacity.max_model_len
-            fail(entry, f"the engine restarted with a context of only {limit} tokens; shorten the prompt")
-            return False
+            limit = line.capacity.max_model_len
+            return fail(entry, f"the engine now has a context of only {limit} tokens; shorten the prompt")
         if room < sampling.max_tokens:
             sampling = replace(sampling, max_tokens=room, min_tokens=min(sampling.min_tokens, room))
-        self._send(entry, replace(entry.submit, sampling=sampling, output=entry.output.copy()))
-        return True
+        entry.line, entry.sent_as = line, next(self._ids)
+        line.sent[entry.sent_as] = entry
+        line.post(replace(entry.submit, id=entry.sent_as, sampling=sampling, output=entry.output.copy()))
 
-    def _send(self, entry: Entry, submit: Submit) -> None:
-        entry.sent_as = next(self._ids)
-        self._sent[entry.sent_as] = entry
-        self._post(replace(submit, id=entry.sent_as))
+    def _recall(self, entry: Entry, line: Line) -> None:
+        line.post(Cancel(entry.sent_as))
+        del line.sent[entry.sent_as]
+        entry.line = None
+        self._held.add(entry)
 
-    def _withdraw(self, entry: Entry) -> None:
-        if self._sent.pop(entry.sent_as, None):
-            self._post(Cancel(entry.sent_as))
+    def _end(self, entry: Entry, line: Line) -> None:
+        del line.sent[entry.sent_as]
+        entry.line = None
+        if len(self.lines) > 1 and entry.output:
+            self.routing.ended(line, entry.submit.prompt + entry.output, entry.submit.cache_salt)
+
+
+def arrival(entry: Entry) -> int:
+    return entry.submit.id
 
 
 def fail(entry: Entry, cause: str) -> None:

@@ -1,27 +1,147 @@
-"""The actor that owns an engine. It starts the engine's processes, and again whenever one dies or hangs.
+"""The actor that owns a model's engines. It keeps each alive, and their number in step with the queue.
 
-Ray ends the actors and the placement group that an actor made when it dies, so to kill this one frees everything.
+Ray ends the actors and the placement groups that an actor made when it dies, so to kill this one frees everything.
 """
 
 import asyncio
+import itertools
+import logging
+import math
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
 
 from moeray.cluster.engine_actors import EngineActors
 from moeray.cluster.restarts import Restarts
-from moeray.cluster.status import Status
+from moeray.cluster.roster import Roster
+from moeray.cluster.scaling import Autoscaler, Scaling
+from moeray.cluster.status import EngineStatus, News, Status
+from moeray.cluster.totals import Sums, Tally, Totals
 from moeray.config import EngineConfig
+
+logger = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.25
+NOTICE_SECONDS = 1.5  # for every router to hear of a drain, and to answer
+LINGER_SECONDS = 60.0  # a drained node that is still there after this is taken back into use
+EVERY_NODE = "*"
+
+
+class Slot:
+    """One engine, from its first start until it is retired."""
+
+    def __init__(self, config: EngineConfig, all_engines: int, on_recovery: Callable[[], None]) -> None:
+        self.restarts = Restarts(on_recovery)
+        self.actors = EngineActors(config, all_engines, self.restarts.show)
+        self.life = asyncio.create_task(self.restarts.keep_alive(self.actors))
+        self.retiring = False
+
+    async def end(self) -> None:
+        self.life.cancel()
+        await asyncio.wait([self.life])
+        await self.actors.stop()
+        self.actors.release()
 
 
 class Supervisor:
-    def __init__(self, config: EngineConfig) -> None:
-        self._restarts = Restarts()
-        self._life = asyncio.get_running_loop().create_task(self._live(config))
+    def __init__(
+        self, config: EngineConfig, scaling: Scaling | None = None, drain_seconds: float = 0, all_engines: int = 1
+    ) -> None:
+        """`all_engines` counts those of the server's other models too, which share its cores."""
+        self._config, self._scaling = config, scaling or Scaling()
+        self._drain_seconds, self._all_engines = drain_seconds, all_engines
+        self._slots: dict[str, Slot] = {}
+        self._roster, self._totals = Roster(), Totals()
+        self._recoveries = 0
+        self._leaving: dict[str, float] = {}  # nodes that are drained, and until when
+        self._failure: str | None = None
+        self._life = asyncio.get_running_loop().create_task(self._live())
 
-    async def status(self) -> Status:
-        return self._restarts.status
+    async def status(self, news: News | None = None) -> Status:
+        placed = self._roster.hear(news) if news else []
+        engines = {name: self._status_of(slot) for name, slot in self._slots.items()}
+        failures = [engine.failure for engine in engines.values()]
+        return Status(
+            engines=engines,
+            failure=self._failure or (failures[0] if failures and all(failures) else None),
+            recoveries=self._recoveries,
+            court=self._roster.court(engines),
+            drain=news is not None and (self._is_leaving(news.node) or self._is_leaving(EVERY_NODE)),
+            placed=placed,
+            cursor=self._roster.cursor,
+        )
 
-    async def _live(self, config: EngineConfig) -> None:
+    async def tally(self, tally: Tally) -> Sums:
+        return self._totals.add(tally)
+
+    async def drain(self, node: str, seconds: float | None = None) -> bool:
+        """Takes the node's routers and engines out of use, or every router. True if their sequences ended in time."""
+        seconds = self._drain_seconds if seconds is None else seconds
+
+        def busy() -> bool:
+            routers = [news for news in self._roster.routers if node in (news.node, EVERY_NODE)]
+            slots = [slot for slot in self._slots.values() if node in slot.actors.nodes]
+            return any(news.sequences for news in routers) or any(map(self._sequences_on, slots))
+
+        self._leaving[node] = math.inf
         try:
-            await self._restarts.keep_alive(EngineActors(config, self._restarts.show))
+            return await until_idle(busy, seconds)
+        finally:
+            self._leaving[node] = time.monotonic() + LINGER_SECONDS
+
+    def _is_leaving(self, node: str) -> bool:
+        return time.monotonic() < self._leaving.get(node, 0)
+
+    def _status_of(self, slot: Slot) -> EngineStatus:
+        return replace(slot.restarts.status, draining=slot.retiring or any(map(self._is_leaving, slot.actors.nodes)))
+
+    def _sequences_on(self, slot: Slot) -> int:
+        load = self._roster.load(slot.restarts.status.run)
+        return load.running + load.waiting
+
+    async def _live(self) -> None:
+        autoscaler = Autoscaler(self._scaling)
+        try:
+            for _ in range(self._scaling.least):
+                self._add()
+            while True:
+                await asyncio.sleep(TICK_SECONDS)
+                for slot in self._slots.values():
+                    if slot.life.done():  # which only a fault of ours can cause
+                        slot.life.result()
+                ready = [slot.restarts.status for slot in self._slots.values() if slot.restarts.status.capacity]
+                loads = [self._roster.load(engine.run) for engine in ready]
+                rows = max((engine.capacity.max_num_seqs for engine in ready if engine.capacity), default=0)
+                if (change := autoscaler.change(time.monotonic(), len(self._slots), loads, rows)) > 0:
+                    self._add()
+                elif change < 0:
+                    await self._retire()
         except Exception as error:
-            self._restarts.give_up(f"the supervisor failed: {error!r}")
-            raise
+            logger.exception("The supervisor failed")
+            self._failure = f"the supervisor failed: {error!r}"
+
+    def _add(self) -> None:
+        def count() -> None:
+            self._recoveries += 1
+
+        name = next(name for name in map(str, itertools.count()) if name not in self._slots)
+        self._slots[name] = Slot(self._config, self._all_engines, count)
+
+    async def _retire(self) -> None:
+        """One that is not running, or else the least busy. What it has left after the drain goes on elsewhere."""
+        slots = self._slots
+        name = min(
+            reversed(slots), key=lambda name: (bool(slots[name].restarts.status.run), self._sequences_on(slots[name]))
+        )
+        slots[name].retiring = True
+        await until_idle(lambda: self._sequences_on(slots[name]) > 0, self._drain_seconds)
+        await slots.pop(name).end()
+
+
+async def until_idle(busy: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    await asyncio.sleep(NOTICE_SECONDS)
+    while busy() and time.monotonic() < deadline:
+        await asyncio.sleep(TICK_SECONDS)
+    return not busy()

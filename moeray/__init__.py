@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from moeray.errors import StartupError
+    from moeray.serving.application import build_app
     from moeray.serving.errors import GenerationError, RequestError
     from moeray.serving.llm import LLM
     from moeray.serving.outputs import CompletionOutput, Logprob, RequestOutput, StreamOutput
@@ -21,9 +22,18 @@ __all__ = [
     "StartupError",
     "StreamOutput",
     "StructuredOutputsParams",
+    "build_app",
 ]
 
-_HOMES = ("errors", "serving.errors", "serving.sampling_params", "serving.outputs", "serving.llm")  # lightest first
+# The lightest first.
+_HOMES = (
+    "errors",
+    "serving.errors",
+    "serving.sampling_params",
+    "serving.outputs",
+    "serving.llm",
+    "serving.application",
+)
 
 
 def __getattr__(name: str) -> Any:

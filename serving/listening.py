@@ -6,10 +6,25 @@ import socket
 from moeray.errors import StartupError
 
 
-def listen(host: str, port: int) -> socket.socket:
+def reserve(host: str, port: int) -> socket.socket:
+    """Takes a port for as long as the socket is open. It gets no connections: routers can `listen` there, `shared`."""
+    with listen(host, port) as alone:  # which fails if anybody else has the port, another moeray too
+        alone.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        holder = socket.socket(alone.family)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        if alone.family == socket.AF_INET6:
+            holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # to pass connections that have just ended
+        holder.bind(alone.getsockname())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or any program could listen beside it
+    return holder
+
+
+def listen(host: str, port: int, shared: bool = False) -> socket.socket:
+    """The kernel spreads new connections over the sockets that share a port."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family, backlog=2048)
+        return socket.create_server(address, family=family, backlog=2048, reuse_port=shared)
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise StartupError(f"port {port} on {host} is in use; stop what holds it, or give another --port") from None

@@ -1,7 +1,8 @@
-"""The life of a whole server, seen from the command that starts it: cluster, engine and router, up and down."""
+"""The life of a whole server, seen from the command that starts it: cluster, engines and routers, up and down."""
 
 import asyncio
 import contextlib
+import importlib
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -9,109 +10,145 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from moeray.cluster.ray_engine import absolute, find_supervisor, ray_cluster, supervised_engine
-from moeray.cluster.status import Status, status_of
-from moeray.config import EngineConfig
+from moeray.cluster.ray_engine import find_supervisors, ray_cluster, supervised, supervisor_name
+from moeray.cluster.status import EngineStatus, Status
 from moeray.errors import StartupError
 from moeray.messages import Capacity, Progress
 from moeray.serving.errors import RequestError
 from moeray.serving.generation.model import ServedModel
 from moeray.serving.generation.request import Chat, Message
-from moeray.serving.listening import listen, local_url
-from moeray.serving.settings import ServerSettings
+from moeray.serving.listening import local_url, reserve
+from moeray.serving.server_config import ServerConfig, with_absolute_paths
+
+WAITING_SECONDS = 30  # between lines about an engine that waits for the cluster
 
 
 class Server:
     """Ray and Serve take seconds to import, so each is imported only once there is work going on behind it."""
 
-    def __init__(self, name: str, config: EngineConfig, settings: ServerSettings, host: str, port: int) -> None:
-        self.name, self.host, self.port = name, host, port
-        self.config = replace(
-            config, model=absolute(config.model), tokenizer=config.tokenizer and absolute(config.tokenizer)
-        )
-        self.settings = replace(
-            settings,
-            served_model_name=settings.served_model_name or config.model,
-            chat_template=settings.chat_template and absolute(settings.chat_template),
-            request_log=settings.request_log and os.path.abspath(settings.request_log),
-        )
+    def __init__(self, name: str, config: ServerConfig, variables: dict[str, str]) -> None:
+        self.name, self._variables = name, variables
+        self.config = replace(config, models=[with_absolute_paths(model) for model in config.models])
         self.can_chat = False
-        self._supervisor: Any = None
+        self._supervisors: list[Any] = []
+        os.environ.update(variables)
 
     @property
     def url(self) -> str:
-        return local_url(self.host, self.port)
+        return local_url(self.config.host, self.config.port or 0)
 
     @contextlib.contextmanager
-    def running(self, ray_address: str | None, replacing: bool, show: Callable[[Progress], None]) -> Iterator[Capacity]:
-        """Yields once it answers requests."""
-        if not (replacing and ray_address):  # or the port is the old server's for now
-            self._check_port()
-        # What the router would refuse is found now, and not after minutes of loading weights.
-        show(Progress("Reading the tokenizer"))
-        self.can_chat = can_chat(ServedModel(self.config, self.settings))
-        show(Progress("Joining Ray" if ray_address else "Starting Ray"))
-        with ray_cluster(ray_address) as embedded:
+    def running(
+        self, ray_address: str | None, replacing: bool, show: Callable[[Progress], None]
+    ) -> Iterator[list[Capacity]]:
+        """Yields once every engine answers requests, with each model's capacity."""
+        with contextlib.ExitStack() as stack:
+            if not (port_is_taken := replacing and ray_address):  # by the old server, for now
+                self._reserve_port(stack)
+            show(Progress("Joining Ray" if ray_address else "Starting Ray"))
+            engines = [model.engine for model in self.config.models for _ in range(model.scaling.most)]
+            embedded = stack.enter_context(ray_cluster(ray_address, engines, self._variables, self._prepare))
             if not embedded:
                 self._make_way(replacing)
-            with supervised_engine(self.config, embedded, self.name) as self._supervisor:
-                show(Progress("Starting the workers"))
-                from moeray.serving.deployment import deployed_router
+            if port_is_taken:
+                self._reserve_port(stack)
+            for number, model in enumerate(self.config.models):
+                arguments, name = self.config.supervisor_arguments(model), f"{self.name}/{supervisor_name(number)}"
+                self._supervisors.append(stack.enter_context(supervised(*arguments, embedded=embedded, name=name)))
+            show(Progress("Starting the workers"))
+            from moeray.serving.deployment import deployed_routers
 
-                with deployed_router(
-                    self.name, self.config, self.settings, self._supervisor, self.host, self.port, embedded
-                ):
-                    yield self._wait_until_ready(show)
+            stack.enter_context(deployed_routers(self.name, self.config, self._supervisors, embedded))
+            yield self._wait_until_ready(show)
 
     def wait_for_failure(self, tell: Callable[[str], None]) -> str:
-        """Tells of each crash and recovery, and returns why the supervisor gave up."""
-        seen = Status()
-        while (status := asyncio.run(status_of(self._supervisor))).failure is None:
-            if status.crashes > seen.crashes:
-                tell(f"The engine is restarting, and requests wait for it: {status.last_crash}")
-            if status.recoveries > seen.recoveries:
-                tell("The engine has recovered.")
-            elif status.progress.stage.startswith("Waiting") and not seen.progress.stage.startswith("Waiting"):
-                tell(status.progress.stage)
-            seen = status
+        """Tells what becomes of the engines, and returns the cause when no model has one that can start."""
+        seen = self._engines(statuses := self._statuses())
+        told_at: dict[str, float] = {}
+        while not all(status.failure for status in statuses):
             time.sleep(1)
-        return status.failure
+            engines = self._engines(statuses := self._statuses())
+            for name in seen.keys() - engines.keys():
+                tell(f"{name} has been removed.")
+            for name, engine in engines.items():
+                for news in changes(seen.get(name), engine):
+                    tell(f"{name} {news}")
+                waiting = engine.progress.stage.startswith("Waiting")
+                if waiting and time.monotonic() > told_at.get(name, 0) + WAITING_SECONDS:
+                    told_at[name] = time.monotonic()
+                    tell(f"{name}: {engine.progress.stage}")
+            seen = engines
+        return statuses[0].failure or ""
 
     def drain(self, seconds: float) -> None:
         """Refuses new requests, and gives the live ones this long to finish."""
-        from moeray.serving.deployment import drain_router
+        from moeray.serving.deployment import drain_routers
 
-        drain_router(self.name, seconds)
+        drain_routers(self.name, seconds)
 
-    def _check_port(self) -> None:
-        with listen(self.host, self.port) as probe:
-            self.port = probe.getsockname()[1]
+    def _prepare(self) -> None:
+        """What a router would refuse is found now, and not after minutes of loading weights."""
+        if self.config.require_api_key and not self.config.models[0].settings.api_key:
+            raise StartupError("require_api_key is set, and there is no key; set MOERAY_API_KEY")
+        self.can_chat, *_ = [can_chat(ServedModel(model.engine, model.settings)) for model in self.config.models]
+        importlib.import_module("moeray.serving.deployment")
+
+    def _reserve_port(self, stack: contextlib.ExitStack) -> None:
+        holder = stack.enter_context(reserve(self.config.host, self.config.port or 0))
+        self.config = replace(self.config, port=holder.getsockname()[1])
 
     def _make_way(self, replacing: bool) -> None:
         import ray
 
-        from moeray.serving.deployment import remove_router
+        from moeray.serving.deployment import has_routers, remove_routers
 
-        supervisor = find_supervisor(self.name)
+        supervisors = find_supervisors(self.name)
         if replacing:
-            remove_router(self.name)
-            if supervisor:
+            remove_routers(self.name)
+            for supervisor in supervisors:
                 ray.kill(supervisor)
-            self._check_port()
-        elif supervisor:
+        elif supervisors or has_routers(self.name):
             raise StartupError(f"the cluster has a server named {self.name}; give another --name, or --replace it")
 
-    def _wait_until_ready(self, show: Callable[[Progress], None]) -> Capacity:
-        from moeray.serving.deployment import router_is_up
+    def _statuses(self) -> list[Status]:
+        from moeray.cluster.attachment import SupervisorLink
+
+        return [asyncio.run(SupervisorLink(supervisor).status()) for supervisor in self._supervisors]
+
+    def _engines(self, statuses: list[Status]) -> dict[str, EngineStatus]:
+        """By what people are to call them."""
+        return {
+            f"Engine {name}" + (f" of {model.name}" if len(statuses) > 1 else ""): engine
+            for model, status in zip(self.config.models, statuses, strict=True)
+            for name, engine in status.engines.items()
+        }
+
+    def _wait_until_ready(self, show: Callable[[Progress], None]) -> list[Capacity]:
+        from moeray.serving.deployment import routers_are_up
 
         while True:
-            status = asyncio.run(status_of(self._supervisor))
-            if status.failure:
-                raise StartupError(status.failure)
-            if status.capacity and router_is_up(self.name):
-                return status.capacity
-            show(Progress("Starting the router") if status.capacity else status.progress)
+            statuses = self._statuses()
+            failures = [each.failure for each in statuses] + [each.failure for each in self._engines(statuses).values()]
+            if failure := next(filter(None, failures), None):
+                raise StartupError(failure)
+            starting = [status for status in statuses if not status.capacity]
+            starting += [status for status in statuses if not all(each.capacity for each in status.engines.values())]
+            if not starting and routers_are_up(self.name):
+                return [status.capacity for status in statuses if status.capacity]
+            show(starting[0].progress if starting else Progress("Starting the routers"))
             time.sleep(0.1)
+
+
+def changes(before: EngineStatus | None, engine: EngineStatus) -> Iterator[str]:
+    if before is None:
+        before = EngineStatus()
+        yield "is being added, for the queue."
+    if engine.crashed_run != before.crashed_run:
+        yield f"is restarting, and its requests go on elsewhere or wait for it: {engine.crash}"
+    if engine.failure and not before.failure:
+        yield f"does not start: {engine.failure}"
+    if engine.run and engine.run != before.run:
+        yield "has recovered." if engine.crashed_run else "is ready."
 
 
 def can_chat(model: ServedModel) -> bool:

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from moeray.cluster import restarts
-from moeray.cluster.calls import EngineFailure
+from moeray.cluster.calls import Displaced, EngineFailure
 from moeray.errors import StartupError
 from tests.cluster.fake_runner import capacity
 
@@ -17,13 +17,15 @@ class ScriptedEngine:
 
     def __init__(self, *outcomes):
         self.outcomes = list(outcomes)
-        self.restarts = restarts.Restarts()
+        self.restarts = restarts.Restarts(lambda: self.recoveries.append(self.restarts.status.capacity.pages))
         self.has_processes = False
-        self.lives = []
-        asyncio.run(self.restarts.keep_alive(self))
+        self.recoveries, self.failures = [], []
+        with pytest.raises(IndexError):  # the script's end
+            asyncio.run(self.restarts.keep_alive(self))
 
     async def place(self):
         assert self.restarts.status.endpoint is None
+        self.failures.append(self.restarts.status.failure)
 
     async def start(self):
         assert not self.has_processes
@@ -36,8 +38,7 @@ class ScriptedEngine:
         return capacity(pages=outcome), "endpoint"
 
     async def failure(self):
-        status = self.restarts.status
-        self.lives.append((status.capacity.pages, status.recoveries))
+        assert self.restarts.status.endpoint and not self.restarts.status.failure
         return "rank 1 died"
 
     async def stop(self):
@@ -47,20 +48,23 @@ class ScriptedEngine:
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
     monkeypatch.setattr(restarts, "DELAYS", (0, 0, 0))
+    monkeypatch.setattr(restarts, "FAILED_DELAY", 0)
     monkeypatch.setattr(restarts, "LEAST_START_LIMIT", 0.01)
 
 
-def test_first_start_is_tried_once():
-    engine = ScriptedEngine(StartupError("no such model"), 8)
-    assert engine.restarts.status.failure == "no such model"
-    assert engine.outcomes == [8] and not engine.has_processes
+def test_first_start_is_a_failure_at_once():
+    assert ScriptedEngine(StartupError("no such {model}")).failures == [None, "no such {model}"]
 
 
-def test_it_gives_up_after_three_failed_restarts_in_a_row():
+def test_three_failed_restarts_in_a_row_are_a_failure_until_one_works():
     died = EngineFailure("rank 0 died")
     engine = ScriptedEngine(8, died, HANG, 7, 6, died, died, StartupError("out of memory"), 5)
-    assert engine.lives == [(8, 0), (7, 1), (6, 2)]
-    status = engine.restarts.status
-    assert "3 restarts failed" in status.failure and status.failure.endswith("out of memory")
-    assert (status.endpoint, status.recoveries) == (None, 2)
-    assert engine.outcomes == [5] and not engine.has_processes
+    *before, failure, after = engine.failures
+    assert not any(before) and after is None
+    assert "3 restarts failed" in failure and failure.endswith("out of memory")
+    assert engine.recoveries == [7, 6, 5]
+
+
+def test_nodes_lost_while_starting_are_no_failure():
+    engine = ScriptedEngine(Displaced(), 8, *[Displaced()] * 5, 7)
+    assert not any(engine.failures) and engine.recoveries == [7]

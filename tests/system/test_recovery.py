@@ -45,7 +45,7 @@ class TestOneServer:
         wait_for(lambda: health(server) == 503)
         assert complete(server.url, server.model)["choices"] == before
         assert health(server) == 200
-        server.wait_for_output(r"The engine is restarting.*rank \d died")
+        server.wait_for_output(r"Engine 0 is restarting.*rank \d died")
 
     def test_sigterm_refuses_new_requests_lets_streams_finish_and_a_second_ends_the_rest(self, server):
         with endless_stream(server), stream(server, max_tokens=200) as events:
