@@ -18,7 +18,7 @@ from moeray.messages import Cancel, ExpertLoad, Report, Step, StepResult, Submit
 
 HEARTBEAT_MS = 1_000
 SILENCE_MS = 10_000  # a peer that answers no heartbeat for this long is gone; ZeroMQ's own thread answers them
-HELLO = b""  # a peer's first message, from which the scheduler learns that it is there
+HELLO = b""  # a router's first message, from which the scheduler learns that it is there; a rank sends its number
 
 encode = msgspec.msgpack.Encoder().encode
 decode_orders = msgspec.msgpack.Decoder(list[Submit | Cancel]).decode
@@ -35,14 +35,14 @@ class Endpoint:
     server_key: bytes
     secret_key: bytes = field(repr=False)
 
-    def connect(self, socket: zmq.Socket) -> None:
+    def connect(self, socket: zmq.Socket, hello: bytes = HELLO) -> None:
         configure(socket)
         socket.ipv6 = "[" in self.address
         socket.curve_serverkey = self.server_key
         socket.curve_secretkey = self.secret_key
         socket.curve_publickey = zmq.curve_public(self.secret_key)
         socket.connect(self.address)
-        socket.send(HELLO)
+        socket.send(hello)
 
 
 def configure(socket: zmq.Socket) -> None:
@@ -98,9 +98,9 @@ class Listener:
 class RankLink:
     """A worker's end."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, rank: int = 0) -> None:
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        endpoint.connect(self._socket)
+        endpoint.connect(self._socket, b"%d" % rank)
 
     def receive(self, wait: bool) -> Step | None:
         try:

@@ -1,8 +1,9 @@
-"""Decides what each step computes. It holds no tensor and does no I/O: orders and results in, steps and reports out."""
+"""Decides what each step computes on one group of ranks. It holds no tensor and does no I/O."""
 
 import bisect
 import copy
 import itertools
+import math
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -13,7 +14,6 @@ from moeray.cluster.sequence import Run, Sequence
 from moeray.cluster.waiting import WaitingQueue
 from moeray.messages import Admission, Cancel, Capacity, PageGrant, Report, Stats, Step, StepResult, Submit, Update
 
-STEPS_IN_FLIGHT = 2  # the workers start on the second while the first one's result travels
 WAVE_STEPS = 64  # sequences that arrive within this many steps are a wave: about a second, which holds an HTTP burst
 LOOK_AHEAD = 32  # long prompts that a short one may overtake; it bounds the cost of a step
 
@@ -21,8 +21,8 @@ LOOK_AHEAD = 32  # long prompts that a short one may overtake; it bounds the cos
 class StepBuilder:
     """A step being filled from one token budget. It is kept until the result comes."""
 
-    def __init__(self, budget: int) -> None:
-        self.budget = budget
+    def __init__(self, number: int, budget: int) -> None:
+        self.number, self.budget = number, budget
         self.step = Step([], [], [], [])
         self.runs: list[Run] = []
         self.starts: list[int] = []
@@ -36,15 +36,16 @@ class StepBuilder:
         run.computed += count
         if run.computed == run.known:
             run.known += 1
+            run.drew_at = self.number if run.known < run.sequence.max_length else math.inf
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, prefix_caching: bool = True) -> None:
+    def __init__(self, capacity: Capacity, prefix_caching: bool = True, outbox: Outbox | None = None) -> None:
         self.capacity = capacity
         self.prefix_caching = prefix_caching
         self.ledger = PageLedger(capacity.pages)
         self.waiting = WaitingQueue()
-        self.outbox = Outbox()
+        self.outbox = outbox or Outbox()
         self.running: list[Run] = []  # by turn
         self._chunked: Run | None = None  # the one run whose prompt is spread over steps
         self._free_rows = list(reversed(range(capacity.max_num_seqs)))
@@ -60,31 +61,42 @@ class Scheduler:
         return not self._sequences and not self._in_flight
 
     @property
+    def load(self) -> int:
+        return len(self._sequences)
+
+    @property
     def stats(self) -> Stats:
+        return self.outbox.with_load(self.totals)
+
+    @property
+    def totals(self) -> Stats:
+        """Its own figures, without the ranks'."""
         stats = copy.copy(self._stats)
         stats.running, stats.waiting = len(self.running), len(self.waiting)
         stats.kv_usage = 1 - self.ledger.free / self.capacity.pages
-        return self.outbox.with_load(stats)
+        return stats
 
     def schedule(self) -> Step | None:
         """Spends one token budget: running streams first, then prompts. None until there is a new result or order."""
-        if len(self._in_flight) == STEPS_IN_FLIGHT:
+        stages, in_flight = self.capacity.stages, len(self._in_flight)
+        if in_flight > stages:  # one for each stage, and one to start on while the oldest one's result travels
             return None
-        step = StepBuilder(self.capacity.max_num_batched_tokens)
+        step = StepBuilder(self._stats.steps + in_flight, self.capacity.max_num_batched_tokens)
+        # A stream waits for its token to pass the stages, so each step takes a share: those that drew long enough ago.
+        share, oldest = -(-len(self.running) // stages), self._stats.steps
         for run in self.running:  # preemption only shortens the list from its end
-            if run is not self._chunked and run.known < run.sequence.max_length and self._grow_or_preempt(run, step):
+            if run.drew_at <= oldest and len(step.runs) < share and self._grow_or_preempt(run, step):
                 self._compute(run, step)
         if self._chunked and self._chunked.known - self._chunked.computed > step.budget:
             self._admit(step, leave=(step.budget + 1) // 2)  # short prompts may pass a long one, with half the budget
         if self._chunked:
             self._compute(self._chunked, step)
         self._admit(step, leave=0)
-        if not step.runs:
-            return None
-        if not self._in_flight:
-            self._busy_since = time.perf_counter()
-        self._in_flight.append(step)
-        return step.step
+        return self._launch(step) if step.runs else None
+
+    def sit_out(self) -> Step:
+        """An empty step, which keeps it in line with the groups that have work."""
+        return self._launch(StepBuilder(self._stats.steps + len(self._in_flight), 0))
 
     def apply(self, result: StepResult) -> None:
         """Takes the result of the oldest step in flight."""
@@ -112,14 +124,31 @@ class Scheduler:
     def take(self, router: bytes, orders: Iterable[Submit | Cancel]) -> None:
         for order in orders:
             if isinstance(order, Cancel):
-                if sequence := self._sequences.get((router, order.id)):
-                    self._remove(sequence)
-            elif problem := self._refusal(order):
-                self.outbox.updates[router].append(Update(order.id, [], "error", error=problem))
-            else:
-                sequence = Sequence(router, order, self._next_turn(order), self.capacity.page_size)
-                self._sequences[router, order.id] = sequence
-                self.waiting.push(sequence)
+                self.cancel(router, order.id)
+            elif self.accepts(router, order):
+                self.enqueue(Sequence(router, order, self.capacity.page_size))
+
+    def accepts(self, router: bytes, submit: Submit) -> bool:
+        """If not, the router is told why."""
+        if problem := self._refusal(submit):
+            self.outbox.updates[router].append(Update(submit.id, [], "error", error=problem))
+        return not problem
+
+    def enqueue(self, sequence: Sequence) -> None:
+        sequence.turn = self._next_turn(sequence)
+        self._sequences[sequence.router, sequence.id] = sequence
+        self.waiting.push(sequence)
+
+    def cancel(self, router: bytes, id: int) -> None:
+        if sequence := self._sequences.get((router, id)):
+            self._remove(sequence)
+
+    def cached(self, sequence: Sequence) -> int:
+        """How many of its tokens it would not compute here."""
+        return len(self._hits(sequence)) * self.capacity.page_size
+
+    def has_room_for(self, sequence: Sequence) -> bool:
+        return bool(self._free_rows) and self._has_pages_for(sequence, self._hits(sequence))
 
     def drop(self, router: bytes) -> None:
         """Cancels all of a router's sequences."""
@@ -142,18 +171,27 @@ class Scheduler:
             return f"the prompt and max_tokens come to {length} tokens; the context holds {self.capacity.max_model_len}"
         return None
 
-    def _next_turn(self, submit: Submit) -> tuple[int, ...]:
+    def _launch(self, step: StepBuilder) -> Step:
+        if not self._in_flight:
+            self._busy_since = time.perf_counter()
+        self._in_flight.append(step)
+        return step.step
+
+    def _hits(self, sequence: Sequence) -> list[int]:
+        return self.ledger.index.match(sequence.reusable_keys()) if self.prefix_caching else []
+
+    def _next_turn(self, sequence: Sequence) -> tuple[int, ...]:
         """By priority, then by wave. In a wave the longest go first, or they end last, in near-empty steps."""
         if not self._sequences or self._stats.steps >= self._wave + WAVE_STEPS:
             self._wave = self._stats.steps
-        return submit.priority, self._wave, -submit.sampling.max_tokens, next(self._arrivals)
+        return sequence.priority, self._wave, -sequence.sampling.max_tokens, next(self._arrivals)
 
     def _admit(self, step: StepBuilder, leave: int) -> None:
         """Admits from the queue in turn, until rows or pages run out or the budget is down to `leave`."""
         unadmitted: list[Sequence] = []
         while self.waiting and self._free_rows and step.budget > leave and len(unadmitted) < LOOK_AHEAD:
             sequence = self.waiting.pop()
-            hits = self.ledger.index.match(sequence.reusable_keys()) if self.prefix_caching else []
+            hits = self._hits(sequence)
             if self._chunked and len(sequence.tokens) - len(hits) * self.capacity.page_size > step.budget - leave:
                 unadmitted.append(sequence)
             elif self._has_pages_for(sequence, hits):

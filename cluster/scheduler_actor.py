@@ -2,13 +2,17 @@
 
 import gc
 import time
+from collections import deque
 
 import zmq
 
 from moeray.cluster.channel import HELLO, Endpoint, Listener, decode_orders, decode_result, encode
-from moeray.cluster.scheduler import Scheduler
+from moeray.cluster.groups import Groups
 from moeray.config import EngineConfig
-from moeray.messages import Capacity, ExpertLoad, Report
+from moeray.messages import Capacity, ExpertLoad, Report, Step, StepResult
+
+# Objects made before Python looks for cycles. A step's updates must fit, or they age, and set off full collections.
+YOUNG_OBJECTS = 200_000
 
 
 class SchedulerActor:
@@ -21,7 +25,8 @@ class SchedulerActor:
         self._router_side = Listener(host)
         self._rank_side = Listener(host)
         self._routers: set[bytes] = set()
-        self._ranks: list[bytes] = []
+        self._ranks: dict[bytes, int] = {}  # each with its group
+        self._results = [deque[StepResult]() for _ in range(config.data_parallel_size)]
         self._working_since: float | None = None  # since the last result, or the end of a rest; None at rest
 
     def endpoints(self) -> tuple[Endpoint, Endpoint]:
@@ -29,7 +34,9 @@ class SchedulerActor:
         return self._router_side.endpoint, self._rank_side.endpoint
 
     def meet_ranks(self) -> None:
-        self._ranks = [self._rank_side.socket.recv_multipart()[0] for _ in range(self._config.ranks)]
+        while len(self._ranks) < self._config.ranks:
+            peer, number = self._rank_side.socket.recv_multipart()
+            self._ranks[peer] = self._config.place_of(int(number)).group
 
     def stalled_seconds(self) -> float:
         """For how long it has had work and no step has ended. The watchdog asks this on another thread."""
@@ -38,38 +45,53 @@ class SchedulerActor:
 
     def run(self, capacity: Capacity) -> None:
         """Returns only by raising, when a rank has been cut off."""
-        scheduler = Scheduler(capacity, self._config.enable_prefix_caching)
+        scheduler = Groups(capacity, self._config.data_parallel_size, self._config.enable_prefix_caching)
         poller = zmq.Poller()
         poller.register(self._router_side.socket, zmq.POLLIN)
         poller.register(self._rank_side.socket, zmq.POLLIN)
         gc.freeze()  # or each full collection walks through all of Ray's objects
+        gc.set_threshold(YOUNG_OBJECTS)
         while True:
             poller.poll()
             self._working_since = self._working_since or time.monotonic()
-            for _, message in self._rank_side.received():
-                if isinstance(news := decode_result(message), ExpertLoad):
-                    scheduler.outbox.note(news)
-                else:
-                    self._working_since = time.monotonic()
-                    scheduler.apply(news)
-            self._take_orders(scheduler)
-            while step := scheduler.schedule():
-                message = encode(step)
-                if not all(self._rank_side.send(rank, message) for rank in self._ranks):
-                    raise ConnectionError("the connection to a rank was lost")
-            self._report(scheduler)
+            if self._take_results(scheduler) | self._take_orders(scheduler):
+                while steps := scheduler.schedule():
+                    self._send(steps)
+                self._report(scheduler)
             if scheduler.idle:
                 self._working_since = None
 
-    def _take_orders(self, scheduler: Scheduler) -> None:
+    def _take_results(self, scheduler: Groups) -> bool:
+        """A step has ended once every group has answered. False if nothing has changed."""
+        changed = False
+        for rank, message in self._rank_side.received():
+            if isinstance(news := decode_result(message), ExpertLoad):
+                scheduler.outbox.note(news)
+                changed = True
+            else:
+                self._results[self._ranks[rank]].append(news)
+        while all(self._results):
+            self._working_since, changed = time.monotonic(), True
+            scheduler.apply([results.popleft() for results in self._results])
+        return changed
+
+    def _take_orders(self, scheduler: Groups) -> bool:
+        changed = False
         for router, message in self._router_side.received():
             if message == HELLO:
                 self._routers.add(router)
                 self._router_side.send(router, encode(Report([], scheduler.stats)))
             elif router in self._routers:
                 scheduler.take(router, decode_orders(message))
+                changed = True
+        return changed
 
-    def _report(self, scheduler: Scheduler) -> None:
+    def _send(self, steps: list[Step]) -> None:
+        messages = list(map(encode, steps))
+        if not all(self._rank_side.send(rank, messages[group]) for rank, group in self._ranks.items()):
+            raise ConnectionError("the connection to a rank was lost")
+
+    def _report(self, scheduler: Groups) -> None:
         """Every step changes the figures and so reaches every router: one that died is noticed within a step."""
         while reports := scheduler.reports(self._routers):
             for router, report in reports.items():

@@ -1,5 +1,6 @@
 """What the scheduler remembers about a sequence."""
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,11 +12,12 @@ from moeray.messages import FinishReason, Logprobs, Submit, Update
 class Sequence:
     """All that survives a preemption: the tokens, and what is still to be reported."""
 
-    def __init__(self, router: bytes, submit: Submit, turn: tuple[int, ...], page_size: int) -> None:
+    def __init__(self, router: bytes, submit: Submit, page_size: int) -> None:
         self.router = router
         self.id = submit.id
         self.sampling = submit.sampling
-        self.turn = turn  # the lowest is admitted first and preempted last
+        self.priority = submit.priority
+        self.turn: tuple[int, ...] = ()  # the lowest is admitted first and preempted last
         self.tokens = submit.prompt + submit.output
         self.prompt_length = len(submit.prompt)
         self.max_length = self.prompt_length + submit.sampling.max_tokens
@@ -75,3 +77,4 @@ class Run:
     known: int
     computed: int
     indexed: int  # leading pages that were offered to the prefix index
+    drew_at: float = math.inf  # the number of its last step, if that drew a token and more are to come

@@ -19,9 +19,15 @@ class WaitingQueue:
         self._sequences[sequence.turn] = sequence
         heapq.heappush(self._turns, sequence.turn)
 
+    @property
+    def first(self) -> Sequence:
+        while self._turns[0] not in self._sequences:
+            heapq.heappop(self._turns)
+        return self._sequences[self._turns[0]]
+
     def pop(self) -> Sequence:
-        while (sequence := self._sequences.pop(heapq.heappop(self._turns), None)) is None:
-            pass
+        sequence = self._sequences.pop(self.first.turn)
+        heapq.heappop(self._turns)
         return sequence
 
     def remove(self, sequence: Sequence) -> None:

@@ -30,4 +30,4 @@ class WorkerActor:
         return self._worker.load(rendezvous, self._host)
 
     def run(self, endpoint: Endpoint) -> None:
-        self._worker.run(functools.partial(RankLink, endpoint))
+        self._worker.run(functools.partial(RankLink, endpoint, self._worker.rank))

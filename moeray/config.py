@@ -1,8 +1,26 @@
 """The settings of one engine. Fields keep vLLM's names where the meaning is the same."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
+
+Positive = Annotated[int, msgspec.Meta(gt=0)]
+
+
+class Balancing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The fields of `eplb_config`."""
+
+    num_redundant_experts: Annotated[int, msgspec.Meta(ge=0)] = 0  # in each layer, over all of its ranks
+    step_interval: Positive = 3000  # from the end of one rebalance to the start of the next
+    window_size: Positive = 1000  # the last of those steps, whose load is counted
+
+
+class Place(NamedTuple):
+    """Where a rank stands. Ranks are numbered in this order, so those of a group are adjacent."""
+
+    stage: int
+    group: int
+    tensor_rank: int
 
 
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -17,11 +35,15 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     device: Literal["auto", "cuda", "cpu"] = "auto"
 
     tensor_parallel_size: int = 1
+    data_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
     enable_expert_parallel: bool = False
+    enable_eplb: bool = False
+    eplb_config: dict[str, Any] = {}
     gpus_per_rank: float = 1.0  # below 1, ranks share a GPU: slow, but it tests a sharding on one card
 
     max_model_len: int | None = None
-    max_num_seqs: int = 256
+    max_num_seqs: int = 256  # for each data-parallel group, as are the token budget and the pages
     max_num_batched_tokens: int | None = None
     enable_prefix_caching: bool = True
 
@@ -33,6 +55,34 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     watchdog_seconds: float = 300.0  # on Ray, an engine whose step takes longer is restarted
 
+    def __post_init__(self) -> None:
+        if min(self.tensor_parallel_size, self.data_parallel_size, self.pipeline_parallel_size) < 1:
+            raise ValueError("the tensor, data and pipeline parallel sizes must be at least 1")
+        if self.eplb_config and not self.enable_eplb:
+            raise ValueError("--eplb-config has no effect alone; add --enable-eplb")
+        if self.balancing and not (self.enable_expert_parallel and self.ranks > self.pipeline_parallel_size):
+            raise ValueError(
+                "--enable-eplb moves whole experts between ranks; add --enable-expert-parallel, and a "
+                "--data-parallel-size or --tensor-parallel-size above 1"
+            )
+        if self.balancing and self.deterministic:
+            raise ValueError(
+                "--enable-eplb changes the order in which experts' outputs are added, so it cannot keep the promise "
+                "of --deterministic; leave one of them out"
+            )
+
     @property
     def ranks(self) -> int:
-        return self.tensor_parallel_size
+        return self.pipeline_parallel_size * self.data_parallel_size * self.tensor_parallel_size
+
+    @property
+    def balancing(self) -> Balancing | None:
+        try:
+            return msgspec.convert(self.eplb_config, Balancing) if self.enable_eplb else None
+        except msgspec.ValidationError as error:
+            fields = ", ".join(Balancing.__struct_fields__)
+            raise ValueError(f"--eplb-config is wrong: {error}; it takes whole numbers for {fields}") from None
+
+    def place_of(self, rank: int) -> Place:
+        group, tensor_rank = divmod(rank, self.tensor_parallel_size)
+        return Place(*divmod(group, self.data_parallel_size), tensor_rank)

@@ -1,7 +1,7 @@
 """What travels between routers, the scheduler and the workers.
 
 router ── Submit, Cancel ──▶ scheduler ── Step ──▶ every rank
-       ◀────── Report ──────           ◀─ StepResult ── rank 0
+       ◀────── Report ──────           ◀─ StepResult ── one rank of each group's last stage
 """
 
 from typing import Literal, Protocol
@@ -101,7 +101,7 @@ class Stats(msgspec.Struct, array_like=True):
     steps: int = 0
     step_seconds: float = 0.0  # time with a step in flight
     rebalances: int = 0  # times that experts were moved between ranks
-    rank_tokens: list[int] = []  # by rank, the `tokens` of its `ExpertLoad`; up to a second behind
+    rank_tokens: list[int] = []  # the last field: each rank's `ExpertLoad.tokens`, up to a second behind
 
 
 class Report(msgspec.Struct, array_like=True):
@@ -115,15 +115,16 @@ class Report(msgspec.Struct, array_like=True):
 
 
 class Capacity(msgspec.Struct, frozen=True, kw_only=True):
-    """What a loaded engine can hold. Every rank reports the same."""
+    """What a loaded engine can hold. Every rank reports the same. Its groups share pages and rows equally."""
 
-    pages: int  # numbered from 0
+    pages: int  # each group numbers its own from 0
     page_size: int
-    max_model_len: int  # one sequence of this length fits in the pages
-    max_num_seqs: int  # rows, numbered from 0
-    max_num_batched_tokens: int
+    max_model_len: int  # one sequence of this length fits in a group's pages
+    max_num_seqs: int  # rows, numbered like pages
+    max_num_batched_tokens: int  # for each group
     vocab_size: int
     device: str  # for people, as in "NVIDIA H100 80GB HBM3"
+    stages: int = 1
 
 
 class Progress(msgspec.Struct, frozen=True):
@@ -160,10 +161,11 @@ class Step(msgspec.Struct, array_like=True):
     shared as soon as the step that fills it is being built.
     """
 
-    rows: list[int]  # never empty
+    rows: list[int]  # empty only while another group has some
     counts: list[int]
     admissions: list[Admission] = []
     grants: list[PageGrant] = []
+    padded: tuple[int, int, int] | None = None  # the most that any group has of tokens, of counts of 1, and of others
 
 
 class StepResult(msgspec.Struct, array_like=True, tag=0):

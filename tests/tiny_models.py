@@ -29,6 +29,10 @@ FAMILIES = {
         "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 128, "head_dim": 64,
         "norm_topk_prob": False, "num_hidden_layers": 3, "mlp_only_layers": [1],
     },
+    "qwen2_moe": {
+        "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "num_hidden_layers": 5,
+        "shared_expert_intermediate_size": 256, "mlp_only_layers": [3],
+    },
     "qwen3": {"head_dim": 32, "num_attention_heads": 8, "num_key_value_heads": 1, "rope_parameters": YARN},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 4},
     "granitemoe": {

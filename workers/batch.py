@@ -13,7 +13,7 @@ from moeray.workers.rows import RowTable, Work
 class Batch(NamedTuple):
     """The first four have an entry for each token. Padding tokens come last, at position -1."""
 
-    places: Tensor  # in the row table
+    places: Tensor  # in the row table, which may have more than 2^31 entries
     rows: Tensor
     positions: Tensor
     slots: Tensor  # in the KV cache
@@ -29,6 +29,8 @@ class Batch(NamedTuple):
 
 
 def size_of(work: Work) -> PlanSize:
+    if work.padded:
+        return work.padded
     singles = int((work.counts == 1).sum())
     return PlanSize(int(work.counts.sum()), singles, len(work.counts) - singles)
 
@@ -37,7 +39,9 @@ def lay_out(work: Work, size: PlanSize, table: RowTable, kv: PagedKV) -> list[np
     """A step's arrays, padded so that their shapes depend on `size` alone."""
     owner, index = enumerate_runs(work.counts)
     rows, positions = work.rows[owner], (work.lengths - work.counts)[owner] + index
-    columns = np.zeros((4, size.tokens), np.int32)
-    columns[2] = -1
-    columns[:, : len(rows)] = table.places(rows, positions), rows, positions, kv.slots(rows, positions)
-    return [*columns, *plan_attention(work.rows, work.counts, work.lengths, size, kv.layers[0].geometry, kv.platform)]
+    places, columns = np.zeros(size.tokens, np.int64), np.zeros((3, size.tokens), np.int32)
+    places[: len(rows)] = table.places(rows, positions)
+    columns[1] = -1
+    columns[:, : len(rows)] = rows, positions, kv.slots(rows, positions)
+    plan = plan_attention(work.rows, work.counts, work.lengths, size, kv.layers[0].geometry, kv.platform)
+    return [places, *columns, *plan]

@@ -23,7 +23,7 @@ def load(weights: Weights, report: Callable[[Progress], None]) -> None:
         _fill_randomly(weights)
         return
     stored = weights.stored
-    _check(weights.shapes, stored)
+    _check(weights.shapes, {name: part for name, part in stored.items() if not name.startswith(weights.elsewhere)})
     with ThreadPoolExecutor(READERS) as pool:
         for done, _ in enumerate(pool.map(lambda read: _copy(read, stored[read.name]), weights.reads), 1):
             report(Progress("Loading weights", done, len(weights.reads)))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from moeray.kernels.attention_plan import PlanSize
 from moeray.messages import Admission, Step
 from moeray.workers.transfer import upload
 
@@ -16,6 +17,7 @@ class Work(NamedTuple):
     counts: np.ndarray
     lengths: np.ndarray
     draws: np.ndarray  # whether it has reached its last known token
+    padded: PlanSize | None = None  # the size that all groups share
 
 
 class RowTable:
@@ -34,11 +36,11 @@ class RowTable:
         self.tokens[row, :known] = upload(self.tokens.device, np.array(admission.tokens, np.int32))[0]
 
     def advance(self, step: Step) -> Work:
-        rows, counts = np.array(step.rows), np.array(step.counts)
+        rows, counts = np.array(step.rows, np.int64), np.array(step.counts, np.int64)
         self.computed[rows] = lengths = self.computed[rows] + counts
         draws = lengths == self.known[rows]
         self.known[rows] += draws
-        return Work(rows, counts, lengths, draws)
+        return Work(rows, counts, lengths, draws, step.padded and PlanSize(*step.padded))
 
     def places(self, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """Indices into `tokens`, flattened."""

@@ -1,22 +1,31 @@
 """Runs steps on one rank. Nothing here waits for the GPU."""
 
+from typing import Protocol
+
 import torch
 from torch import Tensor
 
 from moeray.kernels.attention_plan import PlanSize
-from moeray.messages import Step
+from moeray.messages import Admission, Step
 from moeray.workers.batch import Batch, lay_out, size_of
 from moeray.workers.graphs import Graphs
 from moeray.workers.kv import PagedKV
 from moeray.workers.layers.decoder import Decoder
 from moeray.workers.rows import RowTable, Work
 from moeray.workers.sampling.pending import PendingStep
-from moeray.workers.sampling.sampler import Sampler
 from moeray.workers.transfer import upload
 
 
+class Outlet(Protocol):
+    """Takes a step's hidden states: the `Sampler`, or the way to the next stage."""
+
+    def admit(self, admission: Admission) -> None: ...
+
+    def sample(self, hidden: Tensor, work: Work) -> PendingStep: ...
+
+
 class Runner:
-    def __init__(self, model: Decoder, kv: PagedKV, table: RowTable, sampler: Sampler) -> None:
+    def __init__(self, model: Decoder, kv: PagedKV, table: RowTable, sampler: Outlet) -> None:
         self.model, self.kv, self.table, self.sampler = model, kv, table, sampler
         self.graphs: Graphs | None = None
 
@@ -42,4 +51,7 @@ class Runner:
 
     def run_model(self, model: Decoder, tensors: list[Tensor], fixed_shape: bool = True) -> Tensor:
         batch = Batch.of(tensors, self.kv, fixed_shape)
-        return model(self.table.tokens.view(-1).index_select(0, batch.places), batch)
+        return model(self.inputs(batch), batch)
+
+    def inputs(self, batch: Batch) -> Tensor:
+        return self.table.tokens.view(-1).index_select(0, batch.places)

@@ -10,15 +10,18 @@ from moeray.errors import StartupError
 from moeray.kernels.platform import Platform
 from moeray.messages import Capacity, Progress
 from moeray.workers import checkpoint, warmup
-from moeray.workers.collectives.group import Group
+from moeray.workers.collectives.group import Group, smallest
+from moeray.workers.collectives.mesh import Mesh
 from moeray.workers.graphs import graph_sizes
 from moeray.workers.kv import PagedKV
 from moeray.workers.layers.decoder import Decoder
+from moeray.workers.layers.moe import expert_layers
 from moeray.workers.layers.rotary import longest_context
 from moeray.workers.layers.shard import Shard
 from moeray.workers.loading import load
 from moeray.workers.memory import MemoryBudget
 from moeray.workers.models import family_of
+from moeray.workers.pipeline import stage_runner
 from moeray.workers.rows import RowTable
 from moeray.workers.runner import Runner
 from moeray.workers.sampling.sampler import Sampler
@@ -26,17 +29,20 @@ from moeray.workers.weights import Weights
 
 # The default token budget. A CPU's is small so that a long prompt holds up running streams for a second at most.
 GPU_STEP_TOKENS, CPU_STEP_TOKENS = 8192, 512
+ALL_GROUPS_TOKENS = 32_768  # a rank must have room for every group's tokens, so wide engines get a smaller default
 
 
 class Startup:
     def __init__(self, config: EngineConfig, platform: Platform, group: Group) -> None:
         self.config, self.platform, self.group = config, platform, group
+        self.mesh, self.groups = Mesh.of(config, group), config.data_parallel_size
         fields = checkpoint.read_fields(config)
         self.family = family_of(fields)
         self.model_config = checkpoint.parse_config(self.family.model_type, fields)
         self.dtype = checkpoint.choose_dtype(config, self.model_config, platform.is_gpu)
         self.fp8_block = checkpoint.fp8_block(self.model_config)
-        self.max_tokens = config.max_num_batched_tokens or (GPU_STEP_TOKENS if platform.is_gpu else CPU_STEP_TOKENS)
+        default_tokens = GPU_STEP_TOKENS if platform.is_gpu else CPU_STEP_TOKENS
+        self.max_tokens = config.max_num_batched_tokens or min(default_tokens, ALL_GROUPS_TOKENS // self.groups)
         self.max_sequences = min(config.max_num_seqs, self.max_tokens)
         longest = longest_context(self.model_config)
         self.max_model_len = config.max_model_len or longest
@@ -53,7 +59,10 @@ class Startup:
     def run(self, report: Callable[[Progress], None]) -> tuple[Runner, Capacity]:
         budget = MemoryBudget(self.config, self.platform, self.group)
         # A dry build refuses what cannot work before any weights are downloaded.
-        budget.check_weights(self._build(replace(self.platform, device=torch.device("meta")), None)[1].weights.size)
+        model, shard = self._build(replace(self.platform, device=torch.device("meta")), None)
+        budget.check_weights(shard.weights.size)
+        if self.config.enable_eplb and smallest(self.group, not expert_layers(model), self.platform.device):
+            raise StartupError("the model has no experts to balance; leave out --enable-eplb")
         report(Progress("Fetching weights"))
         runner, weights = self.build(
             None if self.config.load_format == "dummy" else checkpoint.open_tensors(self.config)
@@ -72,12 +81,14 @@ class Startup:
         model, shard = self._build(self.platform, stored)
         shard.kv.allocate(1)
         table = RowTable(self.platform.device, self.max_sequences, self.max_model_len)
+        if self.mesh.stages > 1:
+            return stage_runner(self.config, self.mesh, model, shard.kv, table, self.max_tokens), shard.weights
         return Runner(model, shard.kv, table, Sampler(self.config, model, table)), shard.weights
 
     def _build(self, platform: Platform, stored: dict | None) -> tuple[Decoder, Shard]:
         weights = Weights(platform.device, self.dtype, self.fp8_block, stored)
         kv = PagedKV(platform, self.config.block_size, self.max_sequences, self.max_model_len)
-        shard = Shard(weights, kv, self.group, self.config.enable_expert_parallel, self.max_model_len)
+        shard = Shard(weights, kv, self.mesh, self.config, self.max_model_len)
         return self.family.build(shard, self.model_config), shard
 
     def _warm_up(self, runner: Runner, budget: MemoryBudget, report: Callable[[Progress], None]) -> Capacity:
@@ -104,6 +115,7 @@ class Startup:
 
     def _capacity(self, kv: PagedKV, budget: MemoryBudget) -> Capacity:
         pages = self.config.num_gpu_blocks_override or budget.cache_bytes() // kv.page_bytes
+        pages = smallest(self.group, pages, self.platform.device)  # stages may differ in their layers
         tokens = pages * kv.page_size
         if tokens == 0:
             raise budget.refusal("the weights and one step leave no room for the KV cache")
@@ -113,11 +125,12 @@ class Startup:
                 "it out to get the longest that fits, or raise --gpu-memory-utilization or --tensor-parallel-size"
             )
         return Capacity(
-            pages=pages,
+            pages=pages * self.groups,
             page_size=kv.page_size,
             max_model_len=min(self.max_model_len, tokens),
-            max_num_seqs=self.max_sequences,
+            max_num_seqs=self.max_sequences * self.groups,
             max_num_batched_tokens=self.max_tokens,
             vocab_size=self.model_config.vocab_size,
             device=self.platform.name,
+            stages=self.mesh.stages,
         )

@@ -33,11 +33,12 @@ def compile_kernels(runner: Runner, max_sequences: int, max_tokens: int) -> list
     with compiling() as binaries:
         for size in graph_sizes(max_sequences, max_tokens) + [PlanSize(tokens, 1, 1) for tokens in larger]:
             hidden = runner.run_eagerly(model, NO_WORK, size, fixed_shape=True)
-        for rows in larger:
-            logits = model.logits(hidden[: min(rows, max(max_sequences, PROMPT_TOKENS_AT_ONCE))])
-        log_softmax(logits)
-        for cutoffs in None, find_cutoffs(logits, logits):
-            draw(logits, logits, logits.long(), cutoffs)
+        if model.is_last:
+            for rows in larger:
+                logits = model.logits(hidden[: min(rows, max(max_sequences, PROMPT_TOKENS_AT_ONCE))])
+            log_softmax(logits)
+            for cutoffs in None, find_cutoffs(logits, logits):
+                draw(logits, logits, logits.long(), cutoffs)
     return binaries
 
 
@@ -69,6 +70,8 @@ def capture_graphs(runner: Runner, sizes: list[PlanSize]) -> None:
 
 def run_largest_step(runner: Runner, max_sequences: int, max_tokens: int, max_model_len: int) -> None:
     """As many tokens and draws as a step can have, all written to page 0."""
+    with torch.inference_mode():  # a dispatch takes the most memory when every token comes to this rank
+        runner.run_eagerly(runner.model.one_of_each(), NO_WORK, PlanSize(max_tokens, 1, 1), fixed_shape=True)
     counts = [min(len(part), max_model_len) for part in np.array_split(np.arange(max_tokens), max_sequences)]
     rng = np.random.default_rng(0)
     admissions = [

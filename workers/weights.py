@@ -48,7 +48,8 @@ class Weights:
     stored: dict[str, Any] | None = None  # the checkpoint's tensors, unless weights are random
 
     tensors: dict[str, Tensor] = field(default_factory=dict)  # each under the first name that fills it
-    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # what the checkpoint must hold, for any rank
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # what the checkpoint must hold, for this stage
+    elsewhere: tuple[str, ...] = ()  # the starts of the names that other stages read
     reads: list[Read] = field(default_factory=list)
 
     @property
@@ -66,19 +67,19 @@ class Weights:
 
     def matrix(self, pieces: Sequence[Piece], quantizable: bool = True) -> Matrix:
         """`pieces`, one below the other."""
-        return self.stack([pieces], range(1), quantizable).of_expert(0)
+        return self.stack([pieces], range(1), 1, quantizable).of_expert(0)
 
-    def stack(self, matrices: Sequence[Sequence[Piece]], own: range, quantizable: bool = True) -> Matrix:
-        """Those of `matrices` that are this rank's `own`, each made of pieces one below the other."""
+    def stack(self, matrices: Sequence[Sequence[Piece]], own: range, room: int, quantizable: bool = True) -> Matrix:
+        """Those of `matrices` that are this rank's `own`, each made of pieces one below the other, in `room` slots."""
         first = matrices[own.start]
-        name, shape = first[0].name, (len(own), sum(len(piece.rows) for piece in first), len(first[0].columns))
+        name, shape = first[0].name, (room, sum(len(piece.rows) for piece in first), len(first[0].columns))
         block = self.fp8_block if quantizable and self._is_fp8(name) else None
         values = self._allocate(f"{name}.weight", shape, torch.float8_e4m3fn if block else self.dtype)
         self._plan_reads(values, matrices, own, "weight", (1, 1), (1, 1))
         if block is None:
             return Matrix(values)
         finer = _finer_block(first, block)
-        scale_shape = (len(own), shape[1] // finer[0], shape[2] // finer[1])
+        scale_shape = (room, shape[1] // finer[0], shape[2] // finer[1])
         scales = self._allocate(f"{name}.weight_scale_inv", scale_shape, torch.float32)
         self._plan_reads(scales, matrices, own, "weight_scale_inv", block, finer)
         return Matrix(values, scales)
@@ -100,7 +101,7 @@ class Weights:
             start = 0
             for name, (*stack, rows, columns), wanted_rows, wanted_columns, stack_index in pieces:
                 self.shapes[f"{name}.{suffix}"] = (*stack, -(-rows // stored_block[0]), -(-columns // stored_block[1]))
-                if index in own:
+                if index in own and wanted_rows:
                     place = (index - own.start, _slice(range(start, start + len(wanted_rows)), block[0]))
                     part: Index = (*stack_index, _slice(wanted_rows, block[0]), _slice(wanted_columns, block[1]))
                     self.reads.append(Read(target, place, f"{name}.{suffix}", part, repeats))
@@ -118,6 +119,6 @@ def _finer_block(pieces: Sequence[Piece], block: tuple[int, int]) -> tuple[int, 
     if min(rows, columns) < SMALLEST_BLOCK:
         raise StartupError(
             f"a rank's share of {pieces[0].name} is {len(pieces[0].rows)} x {len(pieces[0].columns)}, and FP8 needs "
-            f"multiples of {SMALLEST_BLOCK}; lower --tensor-parallel-size, or add --enable-expert-parallel"
+            f"multiples of {SMALLEST_BLOCK}; use fewer ranks, or add --enable-expert-parallel"
         )
     return rows, columns

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from moeray.config import EngineConfig
 from moeray.messages import Capacity, Progress, Step, StepLink
+from moeray.workers.balancing.balancer import follow_load
 from moeray.workers.collectives import rendezvous as meeting
-from moeray.workers.expert_load import KnownLoad
 from moeray.workers.hardware import choose_platform
 from moeray.workers.sampling.pending import PendingStep
 from moeray.workers.startup import Startup
@@ -34,8 +34,9 @@ class Worker:
         self.platform = platform = choose_platform(self.config)
         group = meeting.join(self.config, self.rank, rendezvous, host, platform)
         with platform.active():
-            self.runner, capacity = Startup(self.config, platform, group).run(self._report)
-        self.expert_load = KnownLoad(self.rank, self.runner.model)
+            startup = Startup(self.config, platform, group)
+            self.runner, capacity = startup.run(self._report)
+        self.mesh, self.expert_load = startup.mesh, follow_load(self.config, startup.mesh, self.runner.model)
         return capacity
 
     def launch(self, step: Step) -> PendingStep:
@@ -51,7 +52,7 @@ class Worker:
         while True:
             if in_flight and in_flight[0].ready():
                 result = in_flight.popleft().result()
-                if self.rank == 0:
+                if self.mesh.is_last and self.mesh.tensor.rank == 0:
                     link.send(result)
                 if time.monotonic() > reported + LOAD_SECONDS or not (in_flight or link.poll(REST_SECONDS)):
                     link.send(self.expert_load.read())

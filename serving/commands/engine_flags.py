@@ -75,16 +75,25 @@ def as_parameter(field: msgspec.structs.FieldInfo, flag: Flag, panel: str) -> in
 
 
 def flags_for(
-    struct: type[msgspec.Struct], flags: dict[str, Flag], *, into: str, panel: str
-) -> Callable[[Command], Command]:
-    """Replaces a command's parameter `into` by a flag for each optional field, and passes their values in it."""
+    struct: type[msgspec.Struct], flags: dict[str, Flag], *, into: str, panel: str,
+    check: Callable[..., object] = dict,
+) -> Callable[[Command], Command]:  # fmt: skip
+    """Replaces a command's parameter `into` by a flag for each optional field, and passes their values in it.
+
+    `check` is first called with those values, and raises `ValueError` if they do not go together.
+    """
     fields = [field for field in msgspec.structs.fields(struct) if not field.required]
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def gather(**arguments: Any) -> None:
             values = {field.name: arguments.pop(field.name) for field in fields}
-            command(**arguments, **{into: {name: value for name, value in values.items() if value is not None}})
+            given = {name: value for name, value in values.items() if value is not None}
+            try:
+                check(**given)
+            except ValueError as error:
+                raise typer.BadParameter(str(error)) from None
+            command(**arguments, **{into: given})
 
         own = inspect.signature(command, eval_str=True).parameters.values()
         parameters = [parameter for parameter in own if parameter.name != into]
@@ -104,10 +113,14 @@ ENGINE_FLAGS = {
     "dtype": Flag("The type of weights and KV cache."),
     "device": Flag("auto takes GPUs if there are any."),
     "tensor_parallel_size": Flag("Ranks that the model is cut across.", above=0, aliases=("-tp",)),
+    "data_parallel_size": Flag("Groups of attention that share one set of experts.", above=0, aliases=("-dp",)),
+    "pipeline_parallel_size": Flag("Stages that the layers are divided into.", above=0, aliases=("-pp",)),
+    "enable_eplb": Flag("Move and copy experts between ranks to even out their load."),
+    "eplb_config": Flag("num_redundant_experts, step_interval and window_size."),
     "enable_expert_parallel": Flag("Place experts whole on ranks, and reach them by all-to-all."),
     "gpus_per_rank": Flag("Below 1, ranks share a GPU: slow, but it tests a sharding.", above=0, at_most=1),
     "max_model_len": Flag("Tokens in a prompt and its reply together.", above=1),
-    "max_num_seqs": Flag("Sequences that run at once.", above=0),
+    "max_num_seqs": Flag("Sequences that run at once, in each data-parallel group.", above=0),
     "max_num_batched_tokens": Flag("Tokens in one step. Fewer make streams smoother, and prompts slower.", above=0),
     "enable_prefix_caching": Flag("Reuse the KV pages of a prompt's start."),
     "gpu_memory_utilization": Flag("The share of each GPU for weights, KV cache and work space.", above=0, at_most=1),
@@ -118,4 +131,6 @@ ENGINE_FLAGS = {
     "watchdog_seconds": Flag("On Ray, an engine whose step takes longer is restarted.", above=0),
 }
 
-engine_flags = flags_for(EngineConfig, ENGINE_FLAGS, into="engine_options", panel="Engine")
+engine_flags = flags_for(
+    EngineConfig, ENGINE_FLAGS, into="engine_options", panel="Engine", check=functools.partial(EngineConfig, model="")
+)

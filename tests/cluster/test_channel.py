@@ -18,9 +18,9 @@ def listener():
 
 def test_rank_with_the_secret_gets_steps_and_sends_results(listener):
     assert listener.endpoint.address.startswith("tcp://127.0.0.1:")
-    link = RankLink(listener.endpoint)
+    link = RankLink(listener.endpoint, rank=3)
     peer, hello = listener.socket.recv_multipart()
-    assert hello == HELLO
+    assert hello == b"3"
     assert link.receive(wait=False) is None
     listener.send(peer, encode(Step([3], [1])))
     assert link.receive(wait=True) == Step([3], [1])

@@ -12,6 +12,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from moeray.config import EngineConfig
+from moeray.kernels.dispatch import Format, pack, unpack
+from moeray.kernels.gate import gate
 from moeray.kernels.launch import compiling
 from moeray.kernels.platform import PLATFORMS, Platform
 from moeray.kernels.splits import add_splits
@@ -36,13 +38,24 @@ def pretend_gpu(capability):
     return PLATFORMS["meta"]
 
 
+def of_wide_engines(startup):
+    """What start-up meets only with dispatched tokens, or with a shared expert."""
+    x = torch.empty(4, startup.model_config.hidden_size, dtype=startup.dtype, device="meta")
+    format = Format(x.shape[1], 8, x.dtype, startup.fp8_block[1] if startup.fp8_block else 0)
+    numbers, weights = x.new_empty(4, 8, dtype=torch.int32), x.new_empty(4, 8, dtype=torch.float32)
+    with compiling() as binaries:
+        unpack(pack(x, numbers, weights, numbers, range(4), 0, format), 0, numbers[0].long(), format)
+        gate(x, x, x[:1])
+    return binaries
+
+
 def main(capability, model, max_tokens=8192):
     config = EngineConfig(model=model, hf_overrides={"num_hidden_layers": 2}, max_num_batched_tokens=int(max_tokens))
     startup = Startup(config, pretend_gpu(int(capability)), Alone())
     binaries = compile_kernels(startup.build(None)[0], startup.max_sequences, startup.max_tokens)
     with compiling() as tuned_only:  # start-up meets it only on a GPU whose table asks for splits
         add_splits(torch.empty(2, 16, 128, device="meta"), torch.bfloat16)
-    binaries += tuned_only
+    binaries += tuned_only + of_wide_engines(startup)
     print(json.dumps([(binary.name, binary.metadata.shared) for binary in binaries if binary.asm["cubin"]]))
 
 

@@ -1,7 +1,6 @@
 """Drives a runner by hand, and asks transformers for the same numbers."""
 
 import torch
-import torch.multiprocessing
 import transformers
 
 from moeray.messages import Admission, PageGrant, Sampling, Step
@@ -9,6 +8,7 @@ from moeray.workers.collectives import rendezvous
 from moeray.workers.collectives.group import Alone
 from moeray.workers.hardware import choose_platform
 from moeray.workers.startup import Startup
+from tests.workers.ranks import KEPT
 
 PAGES_EACH = 8
 
@@ -48,15 +48,12 @@ def random_sequences(schedule, vocab_size):
     ]
 
 
-def _rank(rank, address, configs, sequences, schedule, out):
-    torch.set_num_threads(1)
-    group = rendezvous.join(configs[0], rank, address, "127.0.0.1", choose_platform(configs[0]))
-    logits = [logits_by_steps(start(config, group=group), sequences, schedule) for config in configs]
-    torch.save(logits, out / f"{rank}.pt")
+def _rank(pipe, rank, address, configs, sequences, schedule):
+    KEPT.append(group := rendezvous.join(configs[0], rank, address, "127.0.0.1", choose_platform(configs[0])))
+    return [logits_by_steps(start(config, group=group), sequences, schedule).numpy() for config in configs]
 
 
-def logits_on_ranks(configs, sequences, schedule, out):
+def logits_on_ranks(pool, configs, sequences, schedule):
     """For each rank, in a process of its own, the logits under each config."""
-    (_store, address), ranks = rendezvous.open_store("127.0.0.1"), configs[0].ranks
-    torch.multiprocessing.spawn(_rank, (address, configs, sequences, schedule, out), nprocs=ranks)
-    return [torch.load(out / f"{rank}.pt") for rank in range(ranks)]
+    pool.start(_rank, configs[0].ranks, configs, sequences, schedule)
+    return [list(map(torch.from_numpy, logits)) for logits in pool.gather(configs[0].ranks)]

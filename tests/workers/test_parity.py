@@ -11,7 +11,7 @@ from tests.workers.steps import logits_by_steps, logits_by_transformers, logits_
 # Whole and chunked prompts, mixed steps, decodes of three and of one, and fewer tokens than ranks.
 SCHEDULE = [(37, 5, 0), (30, 1, 2), (1, 1, 1), (1, 0, 0), (0, 3, 0), (1, 0, 1)]
 SEQUENCES = random_sequences(SCHEDULE, VOCAB_SIZE)
-WITH_EXPERTS = ["qwen3_moe", "mixtral", "granitemoe"]
+WITH_EXPERTS = ["qwen3_moe", "qwen2_moe", "mixtral", "granitemoe"]
 
 
 def config_for(folder, **fields):
@@ -28,8 +28,8 @@ def models(tmp_path_factory):
     return models | {"fp8": (fp8, models["qwen3_moe"][1])}
 
 
-def assert_matches(actual, expected, name, on_kernels=ON_GPU):
-    if name == "fp8" and on_kernels:  # activations are rounded to FP8 too, which now and then changes an expert
+def assert_matches(actual, expected, name, dispatched=False):
+    if name == "fp8" and (ON_GPU or dispatched):  # activations are in FP8 too, which now and then changes an expert
         assert relative_error(actual, expected) < 0.2
     else:
         torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0, msg=lambda text: f"{name}: {text}")
@@ -49,13 +49,13 @@ def test_a_whole_model_on_interpreted_kernels_matches_transformers(models, monke
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_ranks_match_transformers_and_each_other(models, ranks, tmp_path):
+def test_ranks_match_transformers_and_each_other(models, ranks, pool):
     cases = [(name, False) for name in models] + [(name, True) for name in [*WITH_EXPERTS, "fp8"]]
     configs = [
         config_for(models[name][0], tensor_parallel_size=ranks, enable_expert_parallel=whole, gpus_per_rank=1 / ranks)
         for name, whole in cases
     ]
-    first, *others = logits_on_ranks(configs, SEQUENCES, SCHEDULE, tmp_path)
-    for index, (name, _) in enumerate(cases):
-        assert_matches(first[index], models[name][1], name)
+    first, *others = logits_on_ranks(pool, configs, SEQUENCES, SCHEDULE)
+    for index, (name, whole) in enumerate(cases):
+        assert_matches(first[index], models[name][1], name, dispatched=whole)
         assert all(torch.equal(other[index], first[index]) for other in others)

@@ -45,7 +45,7 @@ def test_a_config_that_cannot_work_is_refused_with_the_cause(tiny_moe, overrides
 def test_heads_that_do_not_divide_are_refused_with_sizes_that_do(tiny_moe):
     three_ranks = SimpleNamespace(rank=0, size=3, all_gather=lambda x: x[None])
     expected = "4 attention heads do not divide over 3 ranks; use --tensor-parallel-size 1, 2 or 4"
-    assert refusal(tiny_moe, three_ranks) == expected
+    assert refusal(tiny_moe, three_ranks, tensor_parallel_size=3) == expected
 
 
 def test_a_context_that_cannot_be_held_is_refused(tiny_moe):

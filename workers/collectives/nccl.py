@@ -1,7 +1,7 @@
 """Collectives between GPU ranks. They run on torch's current stream, so CUDA graphs capture them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed
@@ -13,13 +13,16 @@ from moeray.errors import StartupError
 BYTES, NUMBERS = 1, {torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}
 
 
+def set_up_nccl(rank: int, host: str, shares_gpu: bool) -> None:
+    if host == "127.0.0.1":
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    if shares_gpu:  # NCCL refuses two ranks on one device, unless each claims another host
+        os.environ["NCCL_HOSTID"] = f"moeray-rank-{rank}"
+
+
 class NcclGroup:
-    def __init__(self, store: torch.distributed.Store, rank: int, size: int, host: str, shares_gpu: bool) -> None:
-        self.rank, self.size = rank, size
-        if host == "127.0.0.1":
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        if shares_gpu:  # NCCL refuses two ranks on one device, unless each claims another host
-            os.environ["NCCL_HOSTID"] = f"moeray-rank-{rank}"
+    def __init__(self, store: torch.distributed.Store, rank: int, size: int) -> None:
+        self.rank, self.size, self._store = rank, size, store
         try:
             from cupy.cuda import nccl
         except ImportError as error:
@@ -29,6 +32,14 @@ class NcclGroup:
             store.set("nccl", bytes(nccl.get_unique_id()).hex())
         self._nccl = nccl
         self._communicator = nccl.NcclCommunicator(size, bytes.fromhex(store.get("nccl").decode()), rank)
+        self._subgroups: dict[tuple[int, ...], NcclGroup] = {}
+        self._beside = torch.cuda.Stream()  # for `send` and `receive`, which may wait long for the peer
+
+    def subgroup(self, members: tuple[int, ...]) -> "NcclGroup":
+        if members not in self._subgroups:
+            store = torch.distributed.PrefixStore(str(members), self._store)
+            self._subgroups[members] = NcclGroup(store, members.index(self.rank), len(members))
+        return self._subgroups[members]
 
     def all_reduce(self, x: Tensor) -> Tensor:
         self._communicator.allReduce(
@@ -45,10 +56,30 @@ class NcclGroup:
         out, stream = x.new_empty(sum(received), *x.shape[1:]), _stream()
         self._nccl.groupStart()
         for peer, (leaving, arriving) in enumerate(zip(x.split(list(sent)), out.split(list(received)), strict=True)):
-            self._communicator.send(leaving.data_ptr(), leaving.nbytes, BYTES, peer, stream)
-            self._communicator.recv(arriving.data_ptr(), arriving.nbytes, BYTES, peer, stream)
+            if len(leaving):
+                self._communicator.send(leaving.data_ptr(), leaving.nbytes, BYTES, peer, stream)
+            if len(arriving):
+                self._communicator.recv(arriving.data_ptr(), arriving.nbytes, BYTES, peer, stream)
         self._nccl.groupEnd()
         return out
+
+    def send(self, x: Tensor) -> None:
+        self._beside.wait_stream(torch.cuda.current_stream())
+        self._communicator.send(x.data_ptr(), x.nbytes, BYTES, 1, self._beside.cuda_stream)
+        x.record_stream(self._beside)
+
+    def receive(self, count: int, dtype: torch.dtype) -> Callable[[], Tensor]:
+        with torch.cuda.stream(self._beside):  # memory of the current stream's might still be in use
+            x = torch.empty(count, dtype=dtype, device="cuda")
+        self._communicator.recv(x.data_ptr(), x.nbytes, BYTES, 0, self._beside.cuda_stream)
+        arrived = self._beside.record_event()
+
+        def take() -> Tensor:
+            torch.cuda.current_stream().wait_event(arrived)
+            x.record_stream(torch.cuda.current_stream())
+            return x
+
+        return take
 
 
 def _stream() -> int:

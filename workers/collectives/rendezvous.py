@@ -11,7 +11,7 @@ from moeray.config import EngineConfig
 from moeray.kernels.platform import Platform
 from moeray.workers.collectives.gloo import GlooGroup
 from moeray.workers.collectives.group import Alone, Group
-from moeray.workers.collectives.nccl import NcclGroup
+from moeray.workers.collectives.nccl import NcclGroup, set_up_nccl
 from moeray.workers.collectives.ordered import OrderedGroup
 
 TIMEOUT = timedelta(minutes=10)
@@ -38,7 +38,8 @@ def join(config: EngineConfig, rank: int, address: tuple[str, int] | None, host:
     store.set_timeout(TIMEOUT)
     group: Group
     if platform.is_gpu:
-        group = NcclGroup(store, rank, config.ranks, host, shares_gpu=config.gpus_per_rank < 1)
+        set_up_nccl(rank, host, shares_gpu=config.gpus_per_rank < 1)
+        group = NcclGroup(store, rank, config.ranks)
     else:
         group = GlooGroup(store, rank, config.ranks, host)
     return OrderedGroup(group) if config.deterministic else group

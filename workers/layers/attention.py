@@ -17,7 +17,7 @@ from moeray.workers.weights import Piece
 class Attention:
     def __init__(
         self, shard: Shard, name: str, config: ModelConfig, angles: Tensor, *, head_norm: bool = False,
-        scale: float | None = None,
+        scale: float | None = None, qkv_bias: bool = False,
     ) -> None:  # fmt: skip
         weights, hidden, width = shard.weights, config.hidden_size, head_width(config)
         heads = shard.share(config.num_attention_heads, "attention heads")
@@ -32,8 +32,10 @@ class Attention:
         self.out = weights.matrix([Piece.of(f"{name}.o_proj", (hidden, query_size), columns=queries)])
 
         self.qkv_bias = self.out_bias = self.head_norm = None
-        if getattr(config, "attention_bias", False):
+        all_biased = getattr(config, "attention_bias", False)
+        if all_biased or qkv_bias:
             self.qkv_bias = weights.vectors([(f"{name}.{part}.bias", size, own) for part, size, own in inputs])
+        if all_biased:
             self.out_bias = weights.vectors([(f"{name}.o_proj.bias", hidden, range(hidden))])
         if head_norm:
             gains = weights.vectors([(f"{name}.{part}_norm.weight", width, range(width)) for part in "qk"])

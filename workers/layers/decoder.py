@@ -32,39 +32,52 @@ class Multipliers(NamedTuple):
 
 
 class Decoder:
+    """One stage of the stack. What belongs to other stages has no rows."""
+
     def __init__(self, shard: Shard, config: ModelConfig, block: BlockMaker, scale: Multipliers | None = None) -> None:
         _refuse_unsupported(config, shard.max_model_len)
         self.group, self.vocab_size, self.scale = shard.group, config.vocab_size, scale or Multipliers()
+        self.is_first, self.is_last = shard.mesh.is_first, shard.mesh.is_last
         weights, shape = shard.weights, (config.vocab_size, config.hidden_size)
         angles = rotary_angles(config, shard.max_model_len, weights.device)
 
         def norm(name: str) -> Norm:
             return shard.norm(name, config.hidden_size, config.rms_norm_eps, self.scale.branch)
 
-        self.embedding = weights.matrix([Piece.of("model.embed_tokens", shape)], quantizable=False).values
+        def by_token(name: str, rows: range) -> Matrix:
+            return weights.matrix([Piece.of(name, shape, rows)], quantizable=False)
+
+        self.embedding = by_token("model.embed_tokens", range(self.vocab_size if self.is_first else 0)).values
         self.layers: list[tuple[Layer, Norm]] = []
+        own_layers = shard.stage_layers(config.num_hidden_layers)
         for index in range(config.num_hidden_layers):
             name = f"model.layers.{index}"
-            norms = norm(f"{name}.input_layernorm"), norm(f"{name}.post_attention_layernorm")
-            self.layers += zip(block(name, index, angles), norms, strict=True)
+            if index in own_layers:
+                norms = norm(f"{name}.input_layernorm"), norm(f"{name}.post_attention_layernorm")
+                self.layers += zip(block(name, index, angles), norms, strict=True)
+            else:
+                weights.elsewhere += (f"{name}.",)
         self.norm = norm("model.norm")
 
         self.head_share = -(-self.vocab_size // self.group.size)
-        own = range(self.vocab_size)[self.group.rank * self.head_share :][: self.head_share]
-        if config.tie_word_embeddings:
+        own = range(self.vocab_size if self.is_last else 0)[self.group.rank * self.head_share :][: self.head_share]
+        if config.tie_word_embeddings and self.is_first:
             self.head = Matrix(self.embedding[own.start : own.stop])
         else:
-            self.head = weights.matrix([Piece.of("lm_head", shape, own)], quantizable=False)
+            self.head = by_token("model.embed_tokens" if config.tie_word_embeddings else "lm_head", own)
 
-    def __call__(self, token_ids: Tensor, batch: Batch) -> Tensor:
-        """The hidden state of each token, [tokens, hidden], after the final norm."""
-        residual = torch.embedding(self.embedding, token_ids)
-        if self.scale.embedding != 1:
-            residual *= self.scale.embedding
+    def __call__(self, inputs: Tensor, batch: Batch) -> Tensor:
+        """From token ids, or the residual stream of the stage before, to this stage's: the last one's is normed."""
+        residual = self._embed(inputs) if self.is_first else inputs
         branch = torch.zeros_like(residual)
         for layer, norm in self.layers:
             branch, residual = layer(branch, residual, norm, batch)
-        return add_norm(branch, residual, self.norm)[0]
+        normed, residual = add_norm(branch, residual, self.norm)
+        return normed if self.is_last else residual
+
+    def _embed(self, token_ids: Tensor) -> Tensor:
+        rows = torch.embedding(self.embedding, token_ids)
+        return rows if self.scale.embedding == 1 else rows.mul_(self.scale.embedding)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary] in float32, bit-identical on every rank."""

@@ -2,58 +2,46 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from moeray.kernels.dispatch import Format, pack, unpack
 from moeray.kernels.splits import add_splits
 from moeray.workers.collectives.group import Group
+from moeray.workers.layers.slots import Slots
 
 
 class Dispatch:
-    """One layer's exchange. Each rank sends its own slice of the tokens, and a token goes to a rank at most once.
+    """One layer's exchange. Each rank sends as many tokens, its `own`, and a token goes to a rank at most once.
 
-    With `fixed_shape`, every rank gets room for the whole slice, so that no size depends on the routing and a CUDA
-    graph can hold the exchange. Otherwise a rank is sent only the tokens it needs, at the cost of reading the counts.
+    With `fixed_shape`, every rank gets all of them, so that no size depends on the routing, no token can be dropped,
+    and a CUDA graph can hold the exchange. Otherwise a rank is sent only the tokens it needs, at the cost of reading
+    the counts on the host.
     """
 
-    def __init__(self, group: Group, experts_each: int, fixed_shape: bool) -> None:
-        self.group, self.experts_each, self.fixed_shape = group, experts_each, fixed_shape
+    def __init__(self, group: Group, slots: Slots, format: Format, own: range, fixed_shape: bool) -> None:
+        self.group, self.slots, self.format, self.own, self.fixed_shape = group, slots, format, own, fixed_shape
 
     def send(self, x: Tensor, experts: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The tokens that came to this rank, with its own numbers for their experts, and -1 for those of others."""
-        group = self.group
-        self.tokens, self.slice_size = len(x), -(-len(x) // group.size)
-        x, experts, weights = self._own_slice(x, 0), self._own_slice(experts, -1), self._own_slice(weights, 0)
-        firsts = torch.arange(group.size, device=x.device, dtype=torch.int32) * self.experts_each
-        local = experts - firsts[:, None, None]  # [rank, token, choice]
-        local = local.where((local >= 0) & (local < self.experts_each), -1)
-        parts = [x.expand(group.size, -1, -1), local, weights.expand(group.size, -1, -1)]
-
+        group, slots = self.group, self.slots
+        messages = pack(x, experts, weights, slots.copies, self.own, group.rank * len(self.own), self.format)
         if self.fixed_shape:
-            self.sent = self.received = [self.slice_size] * group.size
-            self.places, parts = None, [part.flatten(0, 1) for part in parts]
-        else:
-            needed = (local >= 0).any(-1)
-            needed[:, 0] = True  # no message is empty
-            counts = group.all_gather(needed.sum(1)).cpu()
-            self.sent, self.received = counts[group.rank].tolist(), counts[:, group.rank].tolist()
-            self.places = needed.nonzero_static(size=sum(self.sent)).unbind(1)
-            parts = [part[self.places] for part in parts]
+            self.sent = self.received = [len(messages)] * group.size
+            return unpack(group.all_gather(messages).flatten(0, 1), slots.first, slots.loads, self.format)
 
-        as_bytes = [part.view(torch.uint8) for part in parts]
-        arrived = group.all_to_all(torch.cat(as_bytes, dim=1), self.sent, self.received)
-        fields = arrived.split([part.shape[1] for part in as_bytes], dim=1)
-        x, experts, weights = (field.contiguous().view(part.dtype) for field, part in zip(fields, parts, strict=True))
-        return x, experts, weights
+        holders = self.format.views(messages)[2] // slots.each
+        needed = (holders == torch.arange(group.size, device=x.device)[:, None, None]).any(-1)  # [rank, token]
+        needed[:, 0] = True  # no rank's experts are left with no rows
+        counts = group.all_gather(needed.sum(1)).cpu()
+        self.sent, self.received = counts[group.rank].tolist(), counts[:, group.rank].tolist()
+        self.places = needed.nonzero_static(size=sum(self.sent)).unbind(1)
+        arrived = group.all_to_all(messages[self.places[1]], self.sent, self.received)
+        return unpack(arrived, slots.first, slots.loads, self.format)
 
     def combine(self, outputs: Tensor) -> Tensor:
-        """From this rank's outputs for the tokens that came to it, every token's sum over all ranks."""
+        """From this rank's outputs for the tokens that came to it, the sum over all ranks for each of its own."""
         returned = self.group.all_to_all(outputs, self.received, self.sent)
-        shape = (self.group.size, self.slice_size, outputs.shape[1])
+        shape = (self.group.size, len(self.own), outputs.shape[1])
         by_rank = (
-            returned.view(shape) if self.places is None else returned.new_zeros(shape).index_put_(self.places, returned)
+            returned.view(shape) if self.fixed_shape else returned.new_zeros(shape).index_put_(self.places, returned)
         )
-        return self.group.all_gather(add_splits(by_rank, by_rank.dtype)).flatten(0, 1)[: self.tokens]
-
-    def _own_slice(self, rows: Tensor, filler: int) -> Tensor:
-        own = rows[self.group.rank * self.slice_size :][: self.slice_size]
-        return own if len(own) == self.slice_size else pad(own, (0, 0, 0, self.slice_size - len(own)), value=filler)
+        return add_splits(by_rank, by_rank.dtype)

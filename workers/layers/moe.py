@@ -5,14 +5,20 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from moeray.errors import StartupError
+from moeray.kernels.dispatch import Format
 from moeray.kernels.experts import run_experts
 from moeray.kernels.linear import norm_linear
 from moeray.kernels.norm import Norm
 from moeray.kernels.routing import route
 from moeray.workers.batch import Batch
+from moeray.workers.collectives.group import Group
+from moeray.workers.layers.decoder import Decoder
 from moeray.workers.layers.dispatch import Dispatch
 from moeray.workers.layers.mlp import feed_forward_pieces
 from moeray.workers.layers.shard import Shard
+from moeray.workers.layers.shared_expert import SharedExpert
+from moeray.workers.layers.slots import Slots
 from moeray.workers.weights import Piece
 
 # How a checkpoint stores experts: from (expert, experts, hidden, inner, own channels) to its gate-up and down pieces.
@@ -45,22 +51,48 @@ def stacked_experts(gate_up: str, down: str) -> Layout:
 class MoE:
     def __init__(
         self, shard: Shard, router: str, layout: Layout, *, hidden: int, inner: int, experts: int, top_k: int,
-        renormalize: bool = True,
+        renormalize: bool = True, shared: SharedExpert | None = None,
     ) -> None:  # fmt: skip
-        self.group, self.top_k, self.renormalize = shard.group, top_k, renormalize
-        self.whole_experts = shard.expert_parallel and shard.group.size > 1
-        own = shard.share(experts, "experts") if self.whole_experts else range(experts)
-        channels = range(inner) if self.whole_experts else shard.share(inner, "expert channels")
-        gate_ups, downs = zip(
-            *(layout(expert, experts, hidden, inner, channels) for expert in range(experts)), strict=True
-        )
-        self.gate_up, self.down = shard.weights.stack(gate_ups, own), shard.weights.stack(downs, own)
-        self.router = shard.weights.matrix([Piece.of(router, (experts, hidden))], quantizable=False)
+        self.mesh, self.top_k, self.renormalize, self.shared = shard.mesh, top_k, renormalize, shared
+        self.dispatches, self.whole_experts = shard.dispatches, shard.config.enable_expert_parallel
+        weights, stage, balancing = shard.weights, shard.mesh.stage, shard.config.balancing
+        holder = (stage.rank, stage.size) if self.whole_experts else (0, 1)
+        self.slots = Slots(experts, balancing.num_redundant_experts if balancing else 0, *holder, weights.device)
+        channels = range(inner) if self.whole_experts else _own_channels(inner, stage)
+        pieces = zip(*(layout(expert, experts, hidden, inner, channels) for expert in range(experts)), strict=True)
+        self.gate_up, self.down = (weights.stack(part, self.slots.own, self.slots.each) for part in pieces)
+        self.router = weights.matrix([Piece.of(router, (experts, hidden))], quantizable=False)
+        self.format = Format(hidden, top_k, weights.dtype, 0 if self.gate_up.scales is None else self.gate_up.block[1])
 
     def __call__(self, branch: Tensor, residual: Tensor, norm: Norm, batch: Batch) -> tuple[Tensor, Tensor]:
         logits, x, residual = norm_linear(branch, residual, norm, self.router, dtype=torch.float32)
         experts, weights = route(logits, batch.positions, self.top_k, self.renormalize)
-        if not self.whole_experts:
-            return self.group.all_reduce(run_experts(x, experts, weights, self.gate_up, self.down)), residual
-        dispatch = Dispatch(self.group, len(self.down.values), batch.fixed_shape)
-        return dispatch.combine(run_experts(*dispatch.send(x, experts, weights), self.gate_up, self.down)), residual
+        if self.dispatches:
+            return self._dispatch(x, experts, weights, batch), residual
+        out = run_experts(x, experts, weights, self.gate_up, self.down)
+        return self.mesh.tensor.all_reduce(out.add_(self.shared(x)) if self.shared else out), residual
+
+    def _dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, batch: Batch) -> Tensor:
+        """The ranks of a group each see to a slice of its tokens. Cut experts need every token on every rank."""
+        group = self.mesh.tensor
+        size = -(-len(x) // group.size)
+        own, rows = range(group.rank * size, (group.rank + 1) * size), x[group.rank * size :][:size]
+        shared = self.shared.start(rows) if self.shared and len(rows) else None
+        dispatch = Dispatch(self.mesh.stage, self.slots, self.format, own, batch.fixed_shape or not self.whole_experts)
+        out = dispatch.combine(run_experts(*dispatch.send(x, experts, weights), self.gate_up, self.down))
+        if shared:
+            out[: len(rows)].add_(shared())
+        return group.all_gather(out).flatten(0, 1)[: len(x)]
+
+
+def expert_layers(model: Decoder) -> list[MoE]:
+    return [layer for layer, _ in model.layers if isinstance(layer, MoE)]
+
+
+def _own_channels(inner: int, stage: Group) -> range:
+    size, left = divmod(inner, stage.size)
+    if left:
+        raise StartupError(
+            f"{inner} expert channels do not divide over {stage.size} ranks; add --enable-expert-parallel"
+        )
+    return range(stage.rank * size, (stage.rank + 1) * size)

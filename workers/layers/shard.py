@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from moeray.config import EngineConfig
 from moeray.errors import StartupError
 from moeray.kernels.norm import Norm
 from moeray.workers.collectives.group import Group
+from moeray.workers.collectives.mesh import Mesh
 from moeray.workers.kv import PagedKV
 from moeray.workers.weights import Weights
 
@@ -13,9 +15,26 @@ from moeray.workers.weights import Weights
 class Shard:
     weights: Weights
     kv: PagedKV
-    group: Group
-    expert_parallel: bool
+    mesh: Mesh
+    config: EngineConfig
     max_model_len: int
+
+    @property
+    def group(self) -> Group:
+        return self.mesh.tensor
+
+    @property
+    def dispatches(self) -> bool:
+        """Whether tokens travel to other ranks' experts."""
+        return self.mesh.stage.size > (1 if self.config.enable_expert_parallel else self.group.size)
+
+    def stage_layers(self, count: int) -> range:
+        """This stage's part of `count` layers. Later stages get fewer: the last also has the head and the sampler."""
+        stage, stages = self.mesh.place.stage, self.mesh.stages
+        if stages > count:
+            raise StartupError(f"{count} layers cannot fill {stages} stages; lower --pipeline-parallel-size")
+        each, extra = divmod(count, stages)
+        return range(stage * each + min(stage, extra), (stage + 1) * each + min(stage + 1, extra))
 
     def share(self, count: int, what: str, replicable: bool = False) -> range:
         """This rank's part of `count` things. If `replicable`, several ranks may hold the same one."""

@@ -7,7 +7,7 @@ from moeray.errors import StartupError
 from moeray.workers.checkpoint import ModelConfig
 from moeray.workers.layers.decoder import Decoder
 from moeray.workers.layers.shard import Shard
-from moeray.workers.models import granite_moe, llama, mixtral, qwen3
+from moeray.workers.models import granite_moe, llama, mixtral, qwen2_moe, qwen3
 
 
 class Family(NamedTuple):
@@ -19,6 +19,7 @@ FAMILIES = {
     "GraniteMoeForCausalLM": Family("granitemoe", granite_moe.build),
     "LlamaForCausalLM": Family("llama", llama.build),
     "MixtralForCausalLM": Family("mixtral", mixtral.build),
+    "Qwen2MoeForCausalLM": Family("qwen2_moe", qwen2_moe.build),
     "Qwen3ForCausalLM": Family("qwen3", qwen3.build),
     "Qwen3MoeForCausalLM": Family("qwen3_moe", qwen3.build),
 }

@@ -13,7 +13,7 @@ from moeray.workers.layers.shard import Shard
 def build(shard: Shard, config: ModelConfig) -> Decoder:
     def block(name: str, index: int, angles: Tensor) -> tuple[Layer, Layer]:
         attention = Attention(shard, f"{name}.self_attn", config, angles, head_norm=True)
-        if not _has_experts(config, index):
+        if not has_experts(config, index):
             return attention, MLP(shard, f"{name}.mlp", config.hidden_size, config.intermediate_size)
         return attention, MoE(
             shard,
@@ -29,7 +29,7 @@ def build(shard: Shard, config: ModelConfig) -> Decoder:
     return Decoder(shard, config, block)
 
 
-def _has_experts(config: ModelConfig, index: int) -> bool:
+def has_experts(config: ModelConfig, index: int) -> bool:
     if not getattr(config, "num_experts", 0):
         return False
     return index not in config.mlp_only_layers and (index + 1) % config.decoder_sparse_step == 0

@@ -1,0 +1,90 @@
+"""Schedules an engine's data-parallel groups in lock step. Each has its own rows, pages and token budget."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec.structs import astuple, replace
+
+from moeray.cluster.outbox import Outbox
+from moeray.cluster.scheduler import Scheduler
+from moeray.cluster.sequence import Sequence
+from moeray.messages import Cancel, Capacity, Report, Stats, Step, StepResult, Submit
+
+SEQUENCE_TOKENS = 64  # a group with one more sequence than another must have this many more tokens of a prompt cached
+NOBODY = b"nobody"  # the router of sequences whose updates are not wanted
+
+
+class Groups:
+    """It has the methods of a `Scheduler`, with a step and a result for each group."""
+
+    def __init__(self, capacity: Capacity, count: int, prefix_caching: bool = True) -> None:
+        each = replace(capacity, pages=capacity.pages // count, max_num_seqs=capacity.max_num_seqs // count)
+        self.outbox = Outbox()
+        self.groups = [Scheduler(each, prefix_caching, self.outbox) for _ in range(count)]
+        self._page_size = capacity.page_size
+        self._probes = itertools.count()
+
+    @property
+    def idle(self) -> bool:
+        return all(group.idle for group in self.groups)
+
+    @property
+    def stats(self) -> Stats:
+        each = [group.totals for group in self.groups]
+        sums: list[Any] = list(map(sum, zip(*(astuple(own)[:-1] for own in each), strict=True)))
+        stats = Stats(*sums)
+        stats.kv_usage /= len(each)
+        stats.steps, stats.step_seconds = each[0].steps, each[0].step_seconds
+        return self.outbox.with_load(stats)
+
+    def schedule(self) -> list[Step] | None:
+        """A group with nothing to compute gets an empty step: its ranks' experts still serve the others."""
+        self._share_queues()
+        planned = [group.schedule() for group in self.groups]
+        if not any(planned):
+            return None
+        steps = [step or group.sit_out() for step, group in zip(planned, self.groups, strict=True)]
+        singles = [step.counts.count(1) for step in steps]
+        chunks = max(len(step.counts) - own for step, own in zip(steps, singles, strict=True))
+        padded = max(sum(step.counts) for step in steps), max(singles), chunks
+        for step in steps:
+            step.padded = padded
+        return steps
+
+    def apply(self, results: Iterable[StepResult]) -> None:
+        for group, result in zip(self.groups, results, strict=True):
+            group.apply(result)
+
+    def take(self, router: bytes, orders: Iterable[Submit | Cancel]) -> None:
+        for order in orders:
+            if isinstance(order, Cancel):
+                for group in self.groups:
+                    group.cancel(router, order.id)
+            elif self.groups[0].accepts(router, order):
+                sequence = Sequence(router, order, self._page_size)
+                chosen = min(self.groups, key=lambda group: SEQUENCE_TOKENS * group.load - group.cached(sequence))
+                chosen.enqueue(sequence)
+                if order.sampling.compile_only:  # the request that follows a probe may go to any group
+                    for group in set(self.groups) - {chosen}:
+                        group.take(NOBODY, [replace(order, id=next(self._probes))])
+
+    def drop(self, router: bytes) -> None:
+        for group in self.groups:
+            group.drop(router)
+
+    def reports(self, routers: Iterable[bytes]) -> dict[bytes, Report]:
+        return self.outbox.reports(routers, self.stats)
+
+    def check(self) -> None:
+        for group in self.groups:
+            group.check()
+
+    def _share_queues(self) -> None:
+        """A group with no queue takes a sequence for which another has no row or no pages."""
+        takers = [group for group in self.groups if not group.waiting]
+        for giver in self.groups:
+            while takers and giver.waiting and not giver.has_room_for(sequence := giver.waiting.first):
+                if (taker := takers.pop()).has_room_for(sequence):
+                    giver.cancel(sequence.router, sequence.id)
+                    taker.enqueue(sequence)

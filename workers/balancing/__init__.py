@@ -1,0 +1,1 @@
+"""Counts the load on each rank's experts, and evens it out."""
