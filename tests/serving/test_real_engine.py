@@ -12,9 +12,10 @@ from hypothesis import given, seed, settings
 from typer.testing import CliRunner
 
 from moeray.serving.cli import app
-from tests.servers import Server
+from tests.servers import Server, wait_for
 from tests.serving.bad_requests import bad_requests
-from tests.serving.scripted import VOCABULARY, Clients, write_model
+from tests.serving.scripted import VOCABULARY, Clients, open_request, write_model
+from tests.system.calls import metric
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LENGTHS = ("max_tokens", "max_output_tokens")  # left alone, or replies would run to the end of the context
@@ -29,7 +30,13 @@ def tiny(tmp_path_factory):
     return write_model(folder, "qwen")
 
 
-def test_generated_bad_requests_get_no_5xx_and_harm_no_running_stream(tiny):
+@pytest.fixture(scope="module")
+def clients(tiny):
+    with Server(tiny, "--dtype", "float32", "--max-num-seqs", "32") as server:
+        yield Clients(server.url)
+
+
+def test_generated_bad_requests_get_no_5xx_and_harm_no_running_stream(clients):
     steady = {"prompt": "Hello", "max_tokens": 200, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
 
     @seed(9)
@@ -44,14 +51,35 @@ def test_generated_bad_requests_get_no_5xx_and_harm_no_running_stream(tiny):
     def tokens():
         return clients.http.post("/v1/completions", json=steady).json()["choices"][0]["token_ids"]
 
-    with Server(tiny, "--dtype", "float32") as server, ThreadPoolExecutor() as pool:
-        clients = Clients(server.url)
+    with ThreadPoolExecutor() as pool:
         meanwhile = pool.submit(tokens)
         send()
         assert meanwhile.result() == tokens()
         chosen = clients.http.post("/v1/completions", json={"prompt": "a", "guided_choice": ["yes"]})
         assert chosen.json()["choices"][0]["text"] == "yes"  # above, a 400 for every grammar would pass
         assert clients.http.get("/health").status_code == 200
+
+
+def test_a_salt_keeps_a_prefix_from_other_tenants(clients):
+    def cached(salt):
+        body = {"prompt": list(range(100, 170)), "cache_salt": salt, "max_tokens": 1}
+        return clients.http.post("/v1/completions", json=body).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached("a"), cached("b"), cached("a")] == [0, 0, 64]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_stops_its_work_whether_queued_or_running(clients, stream):
+    def sequences():
+        return [metric(clients, f"vllm:num_requests_{state}") for state in ("running", "waiting")]
+
+    before = metric(clients, "moeray:steps_total")
+    fields = {"n": 128, "max_tokens": 2000, "ignore_eos": True, "stream": stream}
+    with open_request(clients, "/v1/completions", fields):
+        wait_for(lambda: all(sequences()))
+    wait_for(lambda: not any(sequences()))
+    assert metric(clients, "vllm:kv_cache_usage_perc") == 0
+    assert metric(clients, "moeray:steps_total") - before < 2000
 
 
 def test_perplexity_equals_that_of_transformers(tiny):

@@ -8,12 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel, Field
 
-from tests.servers import GRANITE, Server, wait_for
+from tests.servers import GRANITE, Server
 from tests.serving.samples import ANTHROPIC_TOOL, CHAT_TOOL, RESPONSES_TOOL
-from tests.serving.scripted import Clients, open_request
+from tests.serving.scripted import Clients
 
 WEATHER = [{"role": "user", "content": "What is the weather in Paris?"}]
 REPORT = '{"city": "Paris", "celsius": 23}'
@@ -30,11 +29,6 @@ def granite():
 def complete(granite, prompt="The capital of France is", **fields):
     body = {"prompt": prompt, "max_tokens": 4, "temperature": 0, "return_token_ids": True} | fields
     return granite.http.post("/v1/completions", json=body).raise_for_status().json()
-
-
-def gauge(granite, name):
-    families = text_string_to_metric_families(granite.http.get("/metrics").text)
-    return next(family.samples[0].value for family in families if family.name == name)
 
 
 def test_a_two_turn_tool_call_on_chat(granite):
@@ -123,25 +117,6 @@ def test_bias_min_tokens_and_ignore_eos_decide_the_end(granite):
 
 def test_a_temperature_near_zero_is_nearly_greedy(granite):
     assert "Paris" in complete(granite, temperature=0.0001, logprobs=1)["choices"][0]["text"]
-
-
-def test_a_salt_keeps_a_prefix_from_other_tenants(granite):
-    def cached(salt):
-        usage = complete(granite, list(range(100, 170)), cache_salt=salt, max_tokens=1)["usage"]
-        return usage["prompt_tokens_details"]["cached_tokens"]
-
-    assert [cached("a"), cached("b"), cached("a")] == [0, 0, 64]
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_stops_its_work_whether_queued_or_in_prefill(granite, stream):
-    before = gauge(granite, "vllm:generation_tokens")
-    prompts = [[first + stream] * 500 for first in range(100, 116, 2)]
-    with open_request(granite, "/v1/completions", {"prompt": prompts, "max_tokens": 500, "stream": stream}):
-        wait_for(lambda: gauge(granite, "vllm:num_requests_running") and gauge(granite, "vllm:num_requests_waiting"))
-    wait_for(lambda: gauge(granite, "vllm:num_requests_running") + gauge(granite, "vllm:num_requests_waiting") == 0)
-    assert gauge(granite, "vllm:kv_cache_usage_perc") == 0
-    assert gauge(granite, "vllm:generation_tokens") - before < 500
 
 
 @pytest.mark.parametrize(("name", "words"), [("openai_tools.py", "23"), ("anthropic_stream.py", "Paris")])
