@@ -1,6 +1,10 @@
 """The router's routes, as an ASGI app that runs under Ray Serve or under plain uvicorn."""
 
+import asyncio
+import contextlib
+import itertools
 import time
+from collections.abc import AsyncIterator
 
 from fastapi import FastAPI
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -13,10 +17,13 @@ from moeray.cluster.client import EngineClient
 from moeray.config import EngineConfig
 from moeray.serving.errors import RequestError
 from moeray.serving.generation.model import ServedModel
+from moeray.serving.http.accounting import Accounts, refuse
 from moeray.serving.http.guards import ApiKeyGuard
+from moeray.serving.http.models import Models
 from moeray.serving.http.replies import json_response
 from moeray.serving.http.responses_routes import ResponsesRoutes
 from moeray.serving.http.router import Router
+from moeray.serving.monitoring.figures import Page
 from moeray.serving.protocols import anthropic_messages, openai_chat, openai_completions, tokenize
 from moeray.serving.protocols.wire import Json
 from moeray.serving.response_store import MemoryStore, ResponseStore
@@ -26,17 +33,32 @@ from moeray.serving.settings import ServerSettings
 def create_app(
     config: EngineConfig, settings: ServerSettings, engine: EngineClient, store: ResponseStore | None = None
 ) -> FastAPI:
-    """Raises `StartupError` for a tokenizer, template or setting that cannot work. Replicas share a `store`."""
-    router = Router(ServedModel(config, settings), settings, engine)
-    routes, responses = Routes(router), ResponsesRoutes(router, store or MemoryStore())
+    return create_models_app([(config, settings, engine)], store)
 
-    async def refuse(http: Request, error: Exception) -> Response:
-        if isinstance(error, HTTPException):
-            error = RequestError(f"{error.detail}: {http.method} {http.url.path:.200}", status=error.status_code)
-        assert isinstance(error, RequestError)
-        return router.refuse(error, http.scope)
 
-    app = FastAPI(title="moeray", openapi_url=None, exception_handlers={RequestError: refuse, HTTPException: refuse})
+def create_models_app(
+    models: list[tuple[EngineConfig, ServerSettings, EngineClient]], store: ResponseStore | None = None
+) -> FastAPI:
+    """Raises `StartupError` for a tokenizer, template or setting that cannot work. Replicas share a `store`.
+
+    The key, the origins, the body's limit, logs and traces are the endpoint's: the first model's settings have them.
+    """
+    routers = [Router(ServedModel(config, settings), settings, engine) for config, settings, engine in models]
+    served, settings = Models(routers), routers[0].settings
+    routes, responses = Routes(served), ResponsesRoutes(served, store or MemoryStore())
+    accounts = Accounts(settings, routers[0].metrics)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        tallying = [asyncio.create_task(router.metrics.keep_tallying()) for router in routers]
+        yield
+        for task in tallying:
+            task.cancel()
+        await asyncio.gather(accounts.close(), *(router.metrics.tally() for router in routers))
+
+    app = FastAPI(title="moeray", openapi_url=None, lifespan=lifespan)
+    for refused in (RequestError, HTTPException):
+        app.add_exception_handler(refused, _refuse)
     for method, path, handler in [
         ("POST", "/v1/chat/completions", routes.chat),
         ("POST", "/v1/completions", routes.completions),
@@ -54,7 +76,8 @@ def create_app(
     ]:
         app.add_route(path, handler, [method])
     if settings.api_key:
-        app.add_middleware(ApiKeyGuard, key=settings.api_key, refuse=router.refuse)
+        app.add_middleware(ApiKeyGuard, key=settings.api_key, refuse=refuse)
+    app.add_middleware(accounts.around)
     if settings.allowed_origins:  # outermost, as a browser's preflight carries no key
         app.add_middleware(
             CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"]
@@ -62,62 +85,71 @@ def create_app(
     return app
 
 
+async def _refuse(http: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = RequestError(f"{error.detail}: {http.method} {http.url.path:.200}", status=error.status_code)
+    assert isinstance(error, RequestError)
+    return refuse(error, http.scope)
+
+
 class Routes:
-    def __init__(self, router: Router) -> None:
-        self._router = router
+    def __init__(self, models: Models) -> None:
+        self._models = models
         self._started_at = int(time.time())
 
     async def chat(self, http: Request) -> Response:
-        received = await self._router.receive(http)
-        return await self._router.generate(received, openai_chat.read, openai_chat.ChatReply)
+        router, received = await self._models.receive(http)
+        return await router.generate(received, openai_chat.read, openai_chat.ChatReply)
 
     async def completions(self, http: Request) -> Response:
-        received = await self._router.receive(http)
-        return await self._router.generate(received, openai_completions.read, openai_completions.CompletionReply)
+        router, received = await self._models.receive(http)
+        return await router.generate(received, openai_completions.read, openai_completions.CompletionReply)
 
     async def messages(self, http: Request) -> Response:
-        received = await self._router.receive(http)
-        return await self._router.generate(received, anthropic_messages.read, anthropic_messages.MessagesReply)
+        router, received = await self._models.receive(http)
+        return await router.generate(received, anthropic_messages.read, anthropic_messages.MessagesReply)
 
     async def count_tokens(self, http: Request) -> Response:
         def count(json: Json) -> int:
-            model = self._router.model
+            model = router.model
             return len(tokenize.encode_limited(model, model.render(anthropic_messages.read_chat(json)), False))
 
-        received = await self._router.receive(http)
+        router, received = await self._models.receive(http)
         return json_response({"input_tokens": await received.compute(count, received.json)})
 
     async def tokenize(self, http: Request) -> Response:
-        router, received = self._router, await self._router.receive(http)
+        router, received = await self._models.receive(http)
         result = await received.compute(tokenize.tokenize, received.json, router.model, router.engine.capacity)
         return json_response(result)
 
     async def detokenize(self, http: Request) -> Response:
-        router, received = self._router, await self._router.receive(http)
+        router, received = await self._models.receive(http)
         result = await received.compute(tokenize.detokenize, received.json, router.model, router.engine.capacity)
         return json_response(result)
 
     async def models(self, http: Request) -> Response:
-        name = self._router.model.name
+        cards = [self._card(router) for router in self._models.routers]
         return json_response(
-            {"object": "list", "data": [self._card()], "has_more": False, "first_id": name, "last_id": name}
+            {"object": "list", "data": cards, "has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
         )
 
     async def model(self, http: Request) -> Response:
-        self._router.check_model(http.path_params["name"])
-        return json_response(self._card())
+        return json_response(self._card(self._models.find(http.path_params["name"])))
 
-    def _card(self) -> Json:
+    def _card(self, router: Router) -> Json:
         """One object that both OpenAI's and Anthropic's clients can read."""
-        name, capacity = self._router.model.name, self._router.engine.capacity
+        name, capacity = router.model.name, router.engine.capacity
         created_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started_at))
         openai = {"id": name, "object": "model", "created": self._started_at, "owned_by": "moeray"}
         anthropic = {"type": "model", "display_name": name, "created_at": created_at}
         return openai | anthropic | {"max_model_len": capacity.max_model_len, "vocab_size": capacity.vocab_size}
 
     async def health(self, http: Request) -> Response:
-        ready = self._router.engine.ready
-        return json_response({"status": "ready" if ready else "unavailable"}, 200 if ready else 503)
+        states = {each.model.name: "ready" if each.engine.ready else "unavailable" for each in self._models.routers}
+        ready = "ready" in states.values()
+        return json_response({"status": "ready" if ready else "unavailable", "models": states}, 200 if ready else 503)
 
     async def metrics(self, http: Request) -> Response:
-        return Response(self._router.metrics.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        turn_for = str(http.scope.get("server")) if http.query_params.get("once") == "true" else None
+        families = await asyncio.gather(*(router.metrics.scrape(turn_for) for router in self._models.routers))
+        return Response(Page(itertools.chain(*families)).text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

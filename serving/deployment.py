@@ -27,7 +27,7 @@ from moeray.cluster.attachment import SupervisorLink, attach
 from moeray.cluster.client import EngineClient
 from moeray.cluster.ray_engine import this_node
 from moeray.errors import StartupError
-from moeray.serving.app import create_app
+from moeray.serving.app import create_models_app
 from moeray.serving.errors import RequestError
 from moeray.serving.http.replies import error_response, json_response, route_path
 from moeray.serving.listening import listen
@@ -84,8 +84,7 @@ class Router:
         models = [
             (model.engine, model.settings, engine) for model, engine in zip(config.models, self._engines, strict=True)
         ]
-        [model] = models
-        app = await asyncio.to_thread(create_app, *model, store)
+        app = await asyncio.to_thread(create_models_app, models, store)
         await self._lifespan.enter_async_context(app.router.lifespan_context(app))
         self._front.app = app
         gc.freeze()  # a full collection over all that Serve imports would stall every stream

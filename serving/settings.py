@@ -1,6 +1,11 @@
 """The settings of a router. Fields keep vLLM's names where the meaning is the same."""
 
+from typing import Literal
+from urllib.parse import urlsplit
+
 import msgspec
+
+from moeray.errors import StartupError
 
 
 class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -22,3 +27,20 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     request_log: str | None = None  # a JSONL file
     request_log_text: bool = False  # also log prompts and replies
+    log_format: Literal["text", "json"] = "text"
+    otlp_traces_endpoint: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.otlp_traces_endpoint and not _is_collector(self.otlp_traces_endpoint):
+            raise StartupError(
+                f"--otlp-traces-endpoint {self.otlp_traces_endpoint} is not a collector's URL; "
+                "give one like http://collector:4318 or grpc://collector:4317"
+            )
+
+
+def _is_collector(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        return url.scheme in ("http", "https", "grpc") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False

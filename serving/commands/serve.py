@@ -14,6 +14,7 @@ from moeray.messages import Capacity
 from moeray.serving.commands.engine_flags import engine_flags
 from moeray.serving.commands.load_progress import load_progress
 from moeray.serving.commands.server_flags import scaling_flags, server_flags
+from moeray.serving.monitoring.logs import print_as_json
 
 if TYPE_CHECKING:
     from moeray.serving.server import Server
@@ -63,6 +64,8 @@ def serve(
         flags |= engine_options | scaling_options | server_options
         given = {key: value for key, value in flags.items() if was_given(context, key)}
         described = read_args({"host": host, "port": port} | file.args, given)
+        if described.models[0].settings.log_format == "json":
+            print_as_json()
         with load_progress() as show:
             server = Server(name if was_given(context, "name") else file.name or name, described, file.variables)
             capacities = started.enter_context(server.running(ray_address, replace, show))

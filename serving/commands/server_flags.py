@@ -17,6 +17,10 @@ SERVER_FLAGS = {
     "stalled_client_seconds": Flag("A stream whose client reads nothing for this long is ended.", above=0),
     "request_log": Flag("A JSONL file that gets a line for each request."),
     "request_log_text": Flag("Also log prompts and replies."),
+    "log_format": Flag("json writes each line as an object, and a line for each request."),
+    "otlp_traces_endpoint": Flag(
+        "An OpenTelemetry collector that gets a span for each request.", envvar="OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
+    ),
 }
 SCALING_FLAGS = {
     "num_engines": Flag("Copies of the model, each on ranks of its own. One, if not given.", above=0),

@@ -13,13 +13,17 @@ _FIRST = -(2**31)  # a probe costs one token; behind the queue, its request woul
 async def compile_ahead(engine: EngineClient, prompts: list[PreparedPrompt]) -> None:
     slow = {prompt.sampling.grammar: prompt for prompt in prompts if prompt.compile_seconds > _QUICK_SECONDS}
     for grammar, prompt in slow.items():
-        while await _is_pending(engine, grammar):
+        while await _is_pending_anywhere(engine, grammar):
             await asyncio.sleep(prompt.compile_seconds / 3)
 
 
-async def _is_pending(engine: EngineClient, grammar: str | None) -> bool:
-    probe = engine.submit([0], Sampling(max_tokens=1, grammar=grammar, compile_only=True), priority=_FIRST)
+async def _is_pending_anywhere(engine: EngineClient, grammar: str | None) -> bool:
+    """Every engine compiles it, as the request may go to any."""
+    sampling = Sampling(max_tokens=1, grammar=grammar, compile_only=True)
+    names: list[str | None] = [view.name for view in engine.views() if view.ready]
+    probes = [engine.submit([0], sampling, priority=_FIRST, engine=name) for name in names or [None]]
     try:
-        return (await anext(probe))[-1].error == GRAMMAR_PENDING
+        return GRAMMAR_PENDING in [(await anext(probe))[-1].error for probe in probes]
     finally:
-        probe.cancel()
+        for probe in probes:
+            probe.cancel()

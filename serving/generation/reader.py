@@ -37,6 +37,7 @@ class Choice:
         self.logprobs: list[Logprobs] = []
         self.prompt_logprobs: list[Logprobs] | None = None
         self.cached_tokens = 0
+        self.queue_seconds = 0.0
         self.reasoning_tokens = 0
         self.finish: Finish | None = None
         self.stop_reason: str | int | None = None  # the stop string, or the token among the request's own
@@ -109,6 +110,7 @@ class SequenceReader:
         if not self._started:
             self._started = True
             choice.cached_tokens, choice.prompt_logprobs = updates[0].cached_tokens, updates[0].prompt_logprobs
+            choice.queue_seconds = updates[0].queue_seconds or 0.0
         for update in updates:
             delta.tokens += update.tokens
             if update.logprobs:

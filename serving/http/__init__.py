@@ -1,1 +1,1 @@
-"""What all routes share: guards, delivery, metrics and the request log."""
+"""What all routes share: guards, the choice of a model, delivery and accounting."""

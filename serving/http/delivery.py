@@ -4,19 +4,16 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import Literal
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from moeray.serving.errors import GenerationError
+from moeray.serving.errors import GenerationError, RequestError
 from moeray.serving.generation.reader import Delta
 from moeray.serving.generation.run import Generation
-from moeray.serving.http.metrics import Metrics
 from moeray.serving.http.replies import error_response
+from moeray.serving.monitoring.metrics import Metrics
 from moeray.serving.protocols import wire
-
-Outcome = Literal["done", "failed", "cancelled"]
 
 _INLINE_LOGPROBS = 64  # positions; more are written in a thread, as megabytes of them would hold up every stream
 _STREAM_HEADERS = [
@@ -35,7 +32,9 @@ class Delivery:
     stall_seconds: float
     before_last_byte: Callable[[], Awaitable[None]] | None = None
     first_token_seconds: float | None = None
-    outcome: Outcome = "cancelled"
+    queue_seconds: float = 0.0
+    done: bool = False
+    error: RequestError | None = None
     _writing_since: float | None = None
 
     async def run(self, stream: bool, scope: Scope, receive: Receive, send: Send) -> None:
@@ -56,19 +55,23 @@ class Delivery:
         return self._writing_since is not None and time.monotonic() - self._writing_since > self.stall_seconds
 
     async def _deltas(self) -> AsyncIterator[list[Delta]]:
-        last = 0.0
+        metrics, last_at, now = self.metrics, [0.0] * len(self.generation.choices), 0.0
         async for deltas in self.generation:
             now = time.monotonic()
             if self.first_token_seconds is None:
                 self.first_token_seconds = now - self.arrived_at
-                self.metrics.first_token.observe(self.first_token_seconds)
-            else:
-                self.metrics.inter_token.observe((now - last) / (len(deltas[0].tokens) or 1))
-            last = now
+                self.queue_seconds = self.generation.choices[deltas[0].index].queue_seconds
+                metrics.count_start(self.generation, self.first_token_seconds, self.queue_seconds)
+            for delta in deltas:
+                metrics.output_tokens += len(delta.tokens)
+                if delta.tokens and not delta.first:
+                    metrics.inter_token.observe(now - last_at[delta.index], len(delta.tokens))
+                last_at[delta.index] = now
             yield deltas
         if self.before_last_byte is not None:
             await self.before_last_byte()
-        self.outcome = "done"
+        self.done, seconds = True, now - self.arrived_at
+        metrics.count_end(self.generation, seconds, seconds - (self.first_token_seconds or 0), self.queue_seconds)
 
     async def _stream(self, send: Send) -> None:
         async def write(body: bytes, more: bool = True) -> None:
@@ -87,8 +90,8 @@ class Delivery:
                     await write(events)
             await write(self.reply.closing(), more=False)
         except GenerationError as error:
-            self.outcome = "failed"
-            await write(self.reply.failure(error.for_client()), more=False)
+            self.error = error.for_client()
+            await write(self.reply.failure(self.error), more=False)
 
     def _logprobs_in(self, deltas: list[Delta]) -> int:
         count = 0
@@ -107,8 +110,9 @@ class Delivery:
             whole = await asyncio.to_thread(self.reply.whole) if heavy else self.reply.whole()
             response = Response(wire.encode(whole), 200, {"x-request-id": self.reply.id}, "application/json")
         except GenerationError as error:
-            self.outcome = "failed"
-            response = error_response(error.for_client(), scope)
+            self.error = error.for_client()
+            response = error_response(self.error, scope)
+            response.headers["x-request-id"] = self.reply.id
         await response(scope, receive, send)
 
 

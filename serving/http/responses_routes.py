@@ -9,8 +9,8 @@ from starlette.responses import Response
 
 from moeray.serving.errors import RequestError, unsupported
 from moeray.serving.generation.run import Generation
+from moeray.serving.http.models import Models
 from moeray.serving.http.replies import json_response
-from moeray.serving.http.router import Router
 from moeray.serving.protocols import responses_request, wire
 from moeray.serving.protocols.responses_reply import ResponsesReply, response_of
 from moeray.serving.protocols.responses_request import ResponsesBody
@@ -29,13 +29,13 @@ class _ResponseAlone(msgspec.Struct):
 
 
 class ResponsesRoutes:
-    def __init__(self, router: Router, store: ResponseStore) -> None:
-        self._router = router
+    def __init__(self, models: Models, store: ResponseStore) -> None:
+        self._models = models
         self._store = store
         self._warned: set[str] = set()
 
     async def create(self, http: Request) -> Response:
-        received = await self._router.receive(http)
+        router, received = await self._models.receive(http)
         history = []
         if previous := wire.convert(received.json.get("previous_response_id") or "", str, "previous_response_id"):
             history = (await self._load(previous, "previous_response_id")).items
@@ -55,9 +55,7 @@ class ResponsesRoutes:
                 logger.warning("In a request to /v1/responses, %s. This is logged once.", warning)
             return ResponsesReply(body, generation)
 
-        return await self._router.generate(
-            received, lambda json: responses_request.read(json, history), reply_for, keep
-        )
+        return await router.generate(received, lambda json: responses_request.read(json, history), reply_for, keep)
 
     async def _resolve_references(self, items: list[Any]) -> bool:
         """Puts stored output items in place of references, each at most once. Returns whether there were any."""

@@ -1,12 +1,10 @@
-"""The path of every request: read it, check it against the model, run it, and account for it."""
+"""The path of a request to one model: check it, run it, and deliver it."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -16,11 +14,9 @@ from moeray.serving.generation.compile_ahead import compile_ahead
 from moeray.serving.generation.model import PreparedPrompt, ServedModel
 from moeray.serving.generation.request import Request
 from moeray.serving.generation.run import Generation
+from moeray.serving.http.accounting import visit_of
 from moeray.serving.http.delivery import Delivery
-from moeray.serving.http.guards import read_body
-from moeray.serving.http.metrics import Metrics
-from moeray.serving.http.replies import error_response, route_path
-from moeray.serving.http.request_log import RequestLog
+from moeray.serving.monitoring.metrics import Metrics
 from moeray.serving.protocols import wire
 from moeray.serving.protocols.fields import GenerationFields
 from moeray.serving.protocols.wire import Json
@@ -34,10 +30,9 @@ _INLINE_BYTES = 2048  # about half a millisecond of tokenising; more goes to a t
 
 
 class Received:
-    """A request's body, and when it came."""
+    """A request's body."""
 
-    def __init__(self, body: bytes, arrived_at: float) -> None:
-        self.arrived_at = arrived_at
+    def __init__(self, body: bytes) -> None:
         self.small = len(body) <= _INLINE_BYTES
         self.json: Json = {}
 
@@ -62,28 +57,9 @@ class Router:
         self.model = model
         self.engine = engine
         self.metrics = Metrics(engine, model.name)
-        self._settings = settings
-        self._log = RequestLog(settings.request_log, settings.request_log_text) if settings.request_log else None
+        self.settings = settings
         self._sequences = 0  # running or queued
         self._compilers = ThreadPoolExecutor(4, "moeray-grammar")  # apart, so slow grammars hold up no plain prompt
-
-    async def receive(self, http: HttpRequest) -> Received:
-        arrived_at = time.monotonic()
-        body = await read_body(http, self._settings.max_body_bytes)
-        received = Received(body, arrived_at)
-        received.json = await received.compute(wire.read_object, body)
-        self.check_model(wire.convert(received.json.get("model") or "", str, "model"))
-        return received
-
-    def check_model(self, name: str) -> None:
-        if name and name != self.model.name and not self._settings.accept_any_model:
-            raise RequestError(
-                f"the model {name!r:.200} is not served here; ask for {self.model.name!r}, "
-                "or start the server with --accept-any-model",
-                "model",
-                status=404,
-                code="model_not_found",
-            )
 
     def check_ready(self) -> None:
         if refusal := self.engine.refusal:
@@ -107,21 +83,19 @@ class Router:
             prompts = await received.compute(self.model.prepare, request, self.engine.capacity)
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            generation = self._start(prompts)
+            visit, generation = visit_of(scope), self._start(prompts)
             try:
                 reply = reply_for(body, generation)
                 delivery = Delivery(
                     generation=generation,
                     reply=reply,
                     metrics=self.metrics,
-                    arrived_at=received.arrived_at,
-                    stall_seconds=self._settings.stalled_client_seconds,
+                    arrived_at=visit.arrived_at,
+                    stall_seconds=self.settings.stalled_client_seconds,
                     before_last_byte=on_finish and (lambda: on_finish(body, reply)),
                 )
-                try:
-                    await delivery.run(body.stream, scope, receive, send)
-                finally:
-                    self._account(route_path(scope), delivery)
+                visit.deliver(delivery)
+                await delivery.run(body.stream, scope, receive, send)
             finally:
                 generation.cancel()
                 self._sequences -= len(generation.choices)
@@ -130,7 +104,7 @@ class Router:
 
     def _check_room(self, sequences: int) -> None:
         self.check_ready()
-        limit = self.engine.capacity.max_num_seqs + self._settings.max_queued_sequences
+        limit = self.engine.max_num_seqs + self.settings.max_queued_sequences
         if sequences > limit:
             raise RequestError(f"prompts times n is {sequences}, and this server holds {limit} sequences at most", "n")
         if self._sequences + sequences > limit:
@@ -145,22 +119,3 @@ class Router:
         generation = Generation(self.engine, self.model, prompts)
         self._sequences += len(generation.choices)
         return generation
-
-    def _account(self, route: str, delivery: Delivery) -> None:
-        if delivery.outcome == "done":
-            usage = delivery.generation.usage()
-            self.metrics.latency.observe(time.monotonic() - delivery.arrived_at)
-            self.metrics.prompt_tokens.observe(usage.prompt)
-            self.metrics.output_tokens.observe(usage.output)
-            for choice in delivery.generation.choices:
-                self.metrics.count_finish("length" if choice.finish == "length" else "stop")
-        else:
-            self.metrics.count_error(delivery.outcome)
-        if self._log:
-            self._log.ran(route, delivery)
-
-    def refuse(self, error: RequestError, scope: Scope) -> Response:
-        self.metrics.count_error(str(error.status))
-        if self._log:
-            self._log.refused(route_path(scope)[:200], error)
-        return error_response(error, scope)

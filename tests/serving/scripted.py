@@ -17,7 +17,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from moeray.cluster.client import EngineClient
 from moeray.config import EngineConfig
 from moeray.messages import GRAMMAR_COMPILED, GRAMMAR_PENDING, Capacity, Logprobs, Report, Stats, Submit, Update
-from moeray.serving.app import create_app
+from moeray.serving.app import create_models_app
 from moeray.serving.settings import ServerSettings
 from tests.serving.samples import BODIES
 
@@ -91,6 +91,8 @@ def write_model(folder: Path, family: str, generation_config=None) -> Path:
 class ScriptedEngine:
     """Answers every sequence with the tokens of `script`, `per_step` at a time, and then the end token."""
 
+    QUEUE_SECONDS = 0.25
+
     def __init__(self, tokenizer):
         self.tokenizer = tokenizer
         self.client = EngineClient(CAPACITY)
@@ -138,7 +140,7 @@ class ScriptedEngine:
             if sampling.logprobs is not None:
                 update.logprobs = [scores(token, sampling.logprobs)]
             if place == 1:
-                update.cached_tokens = self.cached
+                update.cached_tokens, update.queue_seconds = self.cached, self.QUEUE_SECONDS
                 if sampling.prompt_logprobs is not None:
                     update.prompt_logprobs = [scores(token, sampling.prompt_logprobs) for token in order.prompt[1:]]
             if update.finish_reason:
@@ -169,17 +171,31 @@ class Clients:
 
 
 @contextlib.contextmanager
-def scripted_server(folder, **settings):
+def scripted_server(folder, tally=None, **settings):
     """The real app under uvicorn. Yields its clients, with the engine as `.engine`."""
-    engine = ScriptedEngine(Tokenizer.from_file(str(folder / "tokenizer.json")))
-    app = create_app(EngineConfig(model=str(folder)), ServerSettings(served_model_name="m", **settings), engine.client)
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1))
+    with scripted_models({"m": (folder, settings)}, tally) as clients:
+        clients.engine = clients.engines["m"]
+        yield clients
+
+
+@contextlib.contextmanager
+def scripted_models(models, tally=None):
+    """`models` has a folder and settings for each name. `tally` stands for the supervisor's."""
+    engines, served = {}, []
+    for name, (folder, settings) in models.items():
+        engine = engines[name] = ScriptedEngine(Tokenizer.from_file(str(folder / "tokenizer.json")))
+        engine.client.tally = tally
+        served.append(
+            (EngineConfig(model=str(folder)), ServerSettings(served_model_name=name, **settings), engine.client)
+        )
+    server = uvicorn.Server(uvicorn.Config(None, log_level="warning", timeout_graceful_shutdown=1))
+    server.config.app = create_models_app(served)  # after uvicorn has set up its logging, as the app may change that
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         eventually(lambda: server.started)
-        clients = Clients(f"http://127.0.0.1:{listener.getsockname()[1]}", settings.get("api_key", "unused"))
-        clients.engine = engine
+        clients = Clients(f"http://127.0.0.1:{listener.getsockname()[1]}", served[0][1].api_key or "unused")
+        clients.engines = engines
         try:
             yield clients
         finally:

@@ -227,7 +227,11 @@ def test_the_log_and_the_metrics_count_what_clients_saw(folder_of, tmp_path, wit
         refusal(server, CHAT, {"messages": [{"role": "cret"}]})
         families = text_string_to_metric_families(server.http.get("/metrics").text)
     ran, refused = map(json.loads, log.read_text().splitlines())
-    assert (ran["id"], ran["outcome"], ran["output_tokens"]) == (reply.id, "done", reply.usage.completion_tokens)
+    assert (ran["request_id"], ran["outcome"], ran["output_tokens"]) == (
+        reply.id,
+        "done",
+        reply.usage.completion_tokens,
+    )
     assert (refused["status"], refused["param"]) == (400, "messages[0].role")
     assert ("cret" in log.read_text()) == ("Hello there" in log.read_text()) == with_text
     values = {sample.name: sample.value for family in families for sample in family.samples if sample.value}
