@@ -83,7 +83,7 @@ class Scheduler:
             return None
         step = StepBuilder(self._stats.steps + in_flight, self.capacity.max_num_batched_tokens)
         # A stream waits for its token to pass the stages, so each step takes a share: those that drew long enough ago.
-        share, oldest = -(-len(self.running) // stages), self._stats.steps
+        share, oldest = min(-(-len(self.running) // stages), step.budget - bool(self._chunked)), self._stats.steps
         for run in self.running:  # preemption only shortens the list from its end
             if run.drew_at <= oldest and len(step.runs) < share and self._grow_or_preempt(run, step):
                 self._compute(run, step)

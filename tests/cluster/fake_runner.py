@@ -11,15 +11,17 @@ VOCABULARY = 12
 POISON = 99  # a row fails when it has this token in its context
 
 
-def capacity(pages=64, page_size=4, rows=8, budget=32):
+def capacity(pages=64, page_size=4, rows=8, budget=32, groups=1, stages=1):
+    """Of an engine whose groups each have these `pages` and `rows`."""
     return Capacity(
-        pages=pages,
+        pages=pages * groups,
         page_size=page_size,
         max_model_len=pages * page_size,
-        max_num_seqs=rows,
+        max_num_seqs=rows * groups,
         max_num_batched_tokens=budget,
         vocab_size=VOCABULARY,
         device="fake",
+        stages=stages,
     )
 
 
@@ -64,8 +66,9 @@ class FakeRunner:
         self.tokens_computed = 0
 
     def run(self, step):
-        assert step.rows and len(set(step.rows)) == len(step.rows)
-        assert min(step.counts) > 0 and sum(step.counts) <= self.capacity.max_num_batched_tokens
+        assert step.rows or step.padded
+        assert len(set(step.rows)) == len(step.rows)
+        assert min(step.counts, default=1) > 0 and sum(step.counts) <= self.capacity.max_num_batched_tokens
         for admission in step.admissions:
             assert admission.computed < len(admission.tokens) and admission.row < self.capacity.max_num_seqs
             self.rows[admission.row] = Row(admission, list(admission.tokens), admission.computed)

@@ -1,76 +1,15 @@
-import itertools
 import random
-from collections import defaultdict, deque
 
-import msgspec
 import pytest
 
-from moeray.cluster.scheduler import WAVE_STEPS, Scheduler
-from moeray.messages import Cancel, Sampling, Step, Submit
-from tests.cluster.fake_runner import POISON, FakeRunner, capacity, expected_output, expected_prompt_logprobs
-
-ROUTERS = [b"a", b"b"]
-
-
-class Engine:
-    """A scheduler against the fake runner, with the invariants checked at every move."""
-
-    def __init__(self, prefix_caching=True, **limits):
-        self.scheduler = Scheduler(capacity(**limits), prefix_caching)
-        self.runner = FakeRunner(self.scheduler.capacity)
-        self.steps = deque()
-        self.updates = defaultdict(list)
-        self.finished = []
-        self.ids = itertools.count()
-
-    def submit(self, prompt, max_tokens=4, *, router=b"a", output=(), priority=0, cache_salt="", **sampling):
-        id = next(self.ids)
-        sampling = Sampling(max_tokens=max_tokens, **sampling)
-        submit = Submit(
-            id=id, prompt=list(prompt), output=list(output), sampling=sampling, priority=priority, cache_salt=cache_salt
-        )
-        self.scheduler.take(router, [submit])
-        return submit
-
-    def schedule(self):
-        if step := self.scheduler.schedule():
-            self.steps.append(msgspec.msgpack.decode(msgspec.msgpack.encode(step), type=Step))
-        self.scheduler.check()
-        return step
-
-    def apply(self):
-        if self.steps:
-            self.scheduler.apply(self.runner.run(self.steps.popleft()))
-        self.scheduler.check()
-        for report in self.scheduler.reports(ROUTERS).values():
-            for update in report.updates:
-                assert update.id not in self.finished
-                self.updates[update.id].append(update)
-                if update.finish_reason:
-                    self.finished.append(update.id)
-
-    def step(self):
-        while self.schedule():
-            pass
-        self.apply()
-
-    def drain(self):
-        for _ in range(20_000):
-            self.step()
-            if self.scheduler.idle:
-                assert self.scheduler.ledger.free == self.scheduler.capacity.pages
-                return
-        pytest.fail("the scheduler makes no progress")
-
-    def output(self, submit):
-        return [token for update in self.updates[submit.id] for token in update.tokens]
-
-    def is_right(self, submit):
-        return submit.output + self.output(submit) == expected_output(submit.prompt, submit.sampling)
+from moeray.cluster.scheduler import WAVE_STEPS
+from moeray.messages import Cancel, Sampling
+from tests.cluster.fake_runner import POISON, expected_output, expected_prompt_logprobs
+from tests.cluster.scheduling import ROUTERS, Engine
 
 
 def random_request(engine, rng, stems):
-    context = engine.scheduler.capacity.max_model_len
+    context = engine.capacity.max_model_len
     prompt = rng.choice(stems)[: rng.randint(0, rng.choice([5, 40]))] + rng.choices(range(3), k=rng.randint(1, 6))
     prompt = prompt[: context - 1]
     if rng.random() < 0.05:
@@ -104,6 +43,8 @@ def test_random_traffic_gives_right_outputs_and_loses_no_page(seeds):
             page_size=rng.choice([1, 2, 2, 4, 8]),
             rows=rng.choice([1, 3, 8, 8]),
             budget=rng.choice([1, 2, 7, 16, 100]),
+            groups=rng.choice([1, 1, 2, 3]),
+            stages=rng.choice([1, 1, 2, 4]),
         )
         stems = [rng.choices(range(3), k=40) for _ in range(2)]
         requests, cancelled = [], set()
@@ -147,9 +88,9 @@ def test_random_traffic_gives_right_outputs_and_loses_no_page(seeds):
 def test_two_steps_are_in_flight_and_none_goes_past_max_tokens():
     engine = Engine()
     engine.submit(range(5), max_tokens=3)
-    assert [engine.schedule().counts, engine.schedule().counts, engine.schedule()] == [[5], [1], None]
+    assert [step.counts for (step,) in iter(engine.schedule, None)] == [[5], [1]]
     engine.apply()
-    assert engine.schedule().counts == [1]
+    assert engine.schedule()[0].counts == [1]
     engine.apply()
     assert engine.schedule() is None
 
@@ -159,7 +100,7 @@ def test_sequences_of_one_request_compute_its_prompt_once(budget):
     engine = Engine(budget=budget)
     siblings = [engine.submit(range(41), max_tokens=1, index=index) for index in range(4)]
     engine.drain()
-    assert engine.runner.tokens_computed == 41 + 3
+    assert engine.runners[0].tokens_computed == 41 + 3
     assert [engine.updates[sibling.id][0].cached_tokens for sibling in siblings] == [0, 40, 40, 40]
     assert all(map(engine.is_right, siblings))
 

@@ -1,121 +1,83 @@
-"""The scheduler's loop over real sockets, between a fake rank and real clients, with no Ray."""
+"""The scheduler's loop over real sockets, between fake ranks and routers, with no Ray."""
 
 import asyncio
 import contextlib
 import multiprocessing
+import threading
 
 import pytest
 
-from moeray.cluster.attachment import attach
-from moeray.cluster.channel import RankLink
+from moeray.cluster.channel import RankLink, RouterLink
 from moeray.cluster.scheduler_actor import SchedulerActor
-from moeray.cluster.status import Status
 from moeray.config import EngineConfig
-from moeray.messages import Sampling
+from moeray.messages import Cancel, ExpertLoad, Sampling, Submit
 from tests.cluster.fake_runner import FakeRunner, capacity, expected_output
 
-CAPACITY = capacity(pages=100_000)
+CONFIG = EngineConfig(model="fake", data_parallel_size=2, tensor_parallel_size=2)
+CAPACITY = capacity(pages=100_000, groups=2)
 ENDLESS = Sampling(max_tokens=300_000)
 
 
-def run_scheduler(pipe):
-    actor = SchedulerActor(EngineConfig(model="fake"), host="127.0.0.1")
-    pipe.send(actor.endpoints())
+def run_rank(endpoint, rank):
+    link, runner = RankLink(endpoint, rank), FakeRunner(CAPACITY)
+    while True:
+        result = runner.run(link.receive(wait=True))
+        link.send(ExpertLoad(rank, runner.tokens_computed))
+        if CONFIG.place_of(rank).tensor_rank == 0:
+            link.send(result)
+
+
+def run_engine(pipe):
+    actor = SchedulerActor(CONFIG, host="127.0.0.1")
+    for_routers, for_ranks = actor.endpoints()
+    for rank in 2, 0, 3, 1:
+        threading.Thread(target=run_rank, args=[for_ranks, rank], daemon=True).start()
     actor.meet_ranks()
+    pipe.send(for_routers)
     actor.run(CAPACITY)
 
 
-def run_rank(endpoint):
-    link, runner = RankLink(endpoint), FakeRunner(CAPACITY)
-    while True:
-        link.send(runner.run(link.receive(wait=True)))
-
-
-class FakeSupervisor:
-    """Answers `status.remote()`."""
-
-    def __init__(self):
-        self.status = self
-        self.crashes, self.failure = 0, None
-        self.start()
-
-    def start(self):
-        processes = multiprocessing.get_context("spawn")
-        ours, theirs = processes.Pipe()
-        self.scheduler = processes.Process(target=run_scheduler, args=[theirs])
-        self.scheduler.start()
-        self.endpoint, for_ranks = ours.recv()
-        self.rank = processes.Process(target=run_rank, args=[for_ranks])
-        self.rank.start()
-
-    def stop(self):
-        for process in (self.scheduler, self.rank):
-            process.kill()
-            process.join()
-
-    async def remote(self):
-        return Status(capacity=CAPACITY, endpoint=self.endpoint, crashes=self.crashes, failure=self.failure)
-
-
 @pytest.fixture
-def supervisor():
-    supervisor = FakeSupervisor()
-    yield supervisor
-    supervisor.stop()
+def endpoint():
+    processes = multiprocessing.get_context("spawn")
+    ours, theirs = processes.Pipe()
+    engine = processes.Process(target=run_engine, args=[theirs])
+    engine.start()
+    yield ours.recv()
+    engine.kill()
+    engine.join()
 
 
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.01)
+class Router:
+    def __init__(self, endpoint):
+        self.link, self.tokens = RouterLink(endpoint), []
+        self.reports = self.link.reports()
+
+    async def until(self, condition):
+        async with asyncio.timeout(60):
+            while True:
+                report = await anext(self.reports)
+                self.tokens += [token for update in report.updates for token in update.tokens]
+                if condition(report.stats):
+                    return report.stats
 
 
-async def tokens(stream):
-    return [token async for updates in stream for update in updates for token in update.tokens]
-
-
-def test_routers_get_their_own_tokens_and_one_that_goes_frees_its_pages(supervisor):
+def test_routers_get_their_own_tokens_and_one_that_goes_frees_its_pages(endpoint):
     async def scenario():
-        with contextlib.closing(await attach(supervisor)) as staying:
-            leaving = await attach(supervisor)
-            sampling = Sampling(max_tokens=20)
-            streams = [staying.submit([1, 2], sampling), leaving.submit([3, 4], sampling)]
-            assert [await tokens(stream) for stream in streams] == [
-                expected_output([1, 2], sampling),
-                expected_output([3, 4], sampling),
-            ]
+        staying, leaving, sampling = Router(endpoint), Router(endpoint), Sampling(max_tokens=20)
+        async with contextlib.aclosing(staying.reports), contextlib.aclosing(leaving.reports):
+            for router, prompt in (staying, [1, 2]), (leaving, [3, 4]):
+                router.link.send([Submit(id=0, prompt=prompt, sampling=sampling)])
+                await router.until(lambda stats, router=router: len(router.tokens) == 20)
+                assert router.tokens == expected_output(prompt, sampling)
+            await staying.until(lambda stats: stats.rank_tokens == [42, 42, 0, 0])
 
-            cancelled = staying.submit([5], ENDLESS)
-            leaving.submit([6], ENDLESS)
-            await until(lambda: staying.stats.running == 2)
-            cancelled.cancel()
-            cancelled.cancel()
-            assert await tokens(cancelled) == []
-            await until(lambda: staying.stats.running == 1)
-            leaving.close()
-            await until(lambda: staying.stats.running == 0)
-            assert staying.stats.kv_usage == 0
-
-    asyncio.run(scenario())
-
-
-def test_client_follows_a_restart_and_ends_its_sequences_when_the_supervisor_gives_up(supervisor):
-    async def scenario():
-        with contextlib.closing(await attach(supervisor)) as client:
-            live = client.submit([1], ENDLESS)
-            received = [token for update in await anext(live) for token in update.tokens]
-            supervisor.stop()
-            await until(lambda: not client.ready)
-            before = client.stats.generated_tokens
-            supervisor.crashes += 1
-            supervisor.start()
-            await until(lambda: client.stats.generated_tokens > before + 10)
-            received += [token for update in await anext(live) for token in update.tokens]
-            assert received == expected_output([1], Sampling(max_tokens=len(received)))
-            assert client.recoveries == 1 and len(received) > before
-
-            supervisor.failure = "out of memory\nTraceback"
-            assert [updates[-1] async for updates in live][-1].error == "out of memory"
-            assert not client.ready
+            for router in staying, leaving:
+                router.link.send([Submit(id=1, prompt=[5], sampling=ENDLESS)])
+            await staying.until(lambda stats: stats.running == 2 and min(stats.rank_tokens) > 0)
+            staying.link.send([Cancel(1), Cancel(1)])
+            await staying.until(lambda stats: stats.running == 1)
+            await leaving.reports.aclose()
+            assert (await staying.until(lambda stats: stats.running == 0)).kv_usage == 0
 
     asyncio.run(scenario())
