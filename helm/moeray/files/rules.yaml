@@ -1,0 +1,1 @@
+../../../deploy/monitoring/rules.yaml
