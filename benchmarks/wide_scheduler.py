@@ -89,20 +89,16 @@ def main(count: int = 64, each: int = 128, step_ms: int = 25) -> None:
     ranks = [SimulatedRank(for_ranks, rank, each) for rank in range(count)]
 
     def clocks() -> np.ndarray:
-        threads = {
-            thread.id: thread.user_time + thread.system_time for thread in psutil.Process(scheduler.pid).threads()
-        }
+        threads = {own.id: own.user_time + own.system_time for own in psutil.Process(scheduler.pid).threads()}
         return np.array([time.perf_counter(), threads[scheduler.pid], sum(threads.values())])
 
     simulate(ranks, 0, WARM_STEPS)
     began = clocks()
     drawn = simulate(ranks, step_ms / 1000, STEPS)
     wall, loop, whole = 1000 * (clocks() - began) / STEPS
-    print(
-        f"{count} ranks x {each} sequences at {step_ms} ms: a step every {wall:.1f} ms (ranks busy {step_ms / wall:.1%}), "
-        f"{drawn / STEPS:,.0f} tokens a step. The scheduler's loop took {loop:.1f} ms of a core a step, and its sockets "
-        f"{whole - loop:.1f} ms. Load average {os.getloadavg()[0]:.1f}."
-    )
+    print(f"{count} ranks x {each} sequences, at {step_ms} ms; load average {os.getloadavg()[0]:.1f}")
+    print(f"A step every {wall:.1f} ms, with {drawn / STEPS:,.0f} tokens; ranks busy {step_ms / wall:.1%}")
+    print(f"Processor time for a step: {loop:.1f} ms in the scheduler's loop, {whole - loop:.1f} ms in its sockets")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ def root_key(salt: str) -> bytes:
     return sha256(b"salt" + sha256(salt.encode(errors="surrogatepass")).digest()).digest()
 
 
-def page_key(previous: bytes, tokens: list[int]) -> bytes:
+def page_key(previous: bytes, tokens: Iterable[int]) -> bytes:
     """Names a full page by its tokens and all before them. A collision would leak one tenant's text to another."""
     return sha256(previous + array("i", tokens).tobytes()).digest()
 

@@ -25,18 +25,28 @@ class StepBuilder:
         self.number, self.budget = number, budget
         self.step = Step([], [], [], [])
         self.runs: list[Run] = []
-        self.starts: list[int] = []
+        self.starts: dict[int, int] = {}  # by row, for those that may be in their prompts
 
     def add(self, run: Run, count: int) -> None:
         self.step.rows.append(run.row)
         self.step.counts.append(count)
         self.runs.append(run)
-        self.starts.append(run.computed)
+        self.starts[run.row] = run.computed
         self.budget -= count
         run.computed += count
         if run.computed == run.known:
             run.known += 1
             run.drew_at = self.number if run.known < run.sequence.max_length else math.inf
+
+    def add_plain(self, runs: list[Run]) -> None:
+        """`add` for many streams at once, each below its `plain_below`."""
+        self.step.rows += [run.row for run in runs]
+        self.step.counts += [1] * len(runs)
+        self.runs += runs
+        self.budget -= len(runs)
+        for run in runs:
+            run.computed, run.drew_at = run.known, self.number
+            run.known += 1
 
 
 class Scheduler:
@@ -78,15 +88,10 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """Spends one token budget: running streams first, then prompts. None until there is a new result or order."""
-        stages, in_flight = self.capacity.stages, len(self._in_flight)
-        if in_flight > stages:  # one for each stage, and one to start on while the oldest one's result travels
+        if len(self._in_flight) > self.capacity.stages:  # one for each, and one for while the oldest's result travels
             return None
-        step = StepBuilder(self._stats.steps + in_flight, self.capacity.max_num_batched_tokens)
-        # A stream waits for its token to pass the stages, so each step takes a share: those that drew long enough ago.
-        share, oldest = min(-(-len(self.running) // stages), step.budget - bool(self._chunked)), self._stats.steps
-        for run in self.running:  # preemption only shortens the list from its end
-            if run.drew_at <= oldest and len(step.runs) < share and self._grow_or_preempt(run, step):
-                self._compute(run, step)
+        step = self._new_step()
+        self._continue_streams(step)
         if self._chunked and self._chunked.known - self._chunked.computed > step.budget:
             self._admit(step, leave=(step.budget + 1) // 2)  # short prompts may pass a long one, with half the budget
         if self._chunked:
@@ -96,26 +101,24 @@ class Scheduler:
 
     def sit_out(self) -> Step:
         """An empty step, which keeps it in line with the groups that have work."""
-        return self._launch(StepBuilder(self._stats.steps + len(self._in_flight), 0))
+        return self._launch(self._new_step())
 
     def apply(self, result: StepResult) -> None:
         """Takes the result of the oldest step in flight."""
         step = self._in_flight.popleft()
-        for run, start in zip(step.runs, step.starts, strict=True):
-            sequence, row = run.sequence, run.row
-            if sequence.run is not run:  # it ended or was preempted meanwhile, and its row may be another's
-                continue
-            if row in result.errors:
-                self._fail(run, result.errors[row])
-                continue
-            if row in result.prompt_logprobs:
-                sequence.gather(start, result.prompt_logprobs[row])
-            if row in result.tokens:
-                update = sequence.append(result.tokens[row], result.logprobs.get(row))
-                self.outbox.updates[sequence.router].append(update)
-                self._stats.generated_tokens += 1
+        if result.errors or result.prompt_logprobs:
+            self._apply_rare(step, result)
+        tokens, logprobs, updates, drawn = result.tokens, result.logprobs, self.outbox.updates, 0
+        for run in step.runs:
+            sequence = run.sequence
+            # If it ended or was preempted meanwhile, its row may be another's.
+            if sequence.run is run and (token := tokens.get(run.row)) is not None:
+                update = sequence.append(token, logprobs.get(run.row) if logprobs else None)
+                updates[sequence.router].append(update)
+                drawn += 1
                 if update.finish_reason:
                     self._remove(sequence)
+        self._stats.generated_tokens += drawn
         now = time.perf_counter()
         self._stats.steps += 1
         self._stats.step_seconds += now - self._busy_since
@@ -171,6 +174,29 @@ class Scheduler:
             return f"the prompt and max_tokens come to {length} tokens; the context holds {self.capacity.max_model_len}"
         return None
 
+    def _new_step(self) -> StepBuilder:
+        return StepBuilder(self._stats.steps + len(self._in_flight), self.capacity.max_num_batched_tokens)
+
+    def _continue_streams(self, step: StepBuilder) -> None:
+        """A token must pass all stages before the next can start, so a step takes one stage's share of the streams."""
+        share = min(-(-len(self.running) // self.capacity.stages), step.budget - bool(self._chunked))
+        oldest_in_flight, plain = self._stats.steps, []
+        for run in self.running:  # preemption only shortens the list from its end
+            if share and run.drew_at <= oldest_in_flight:
+                share -= 1
+                if run.known < run.plain_below:
+                    plain.append(run)
+                elif self._grow_or_preempt(run, step):
+                    self._compute(run, step)
+        step.add_plain(plain)
+
+    def _apply_rare(self, step: StepBuilder, result: StepResult) -> None:
+        for run in step.runs:
+            if run.sequence.run is run and run.row in result.errors:
+                self._fail(run, result.errors[run.row])
+            elif run.sequence.run is run and run.row in result.prompt_logprobs:
+                run.sequence.gather(step.starts[run.row], result.prompt_logprobs[run.row])
+
     def _launch(self, step: StepBuilder) -> Step:
         if not self._in_flight:
             self._busy_since = time.perf_counter()
@@ -219,7 +245,7 @@ class Scheduler:
         pages = hits + [self.ledger.allocate() for _ in range(len(hits), self._pages_for(known))]
         run = sequence.run = Run(sequence, self._free_rows.pop(), pages, known, computed, indexed=len(hits))
         bisect.insort(self.running, run, key=lambda run: run.sequence.turn)
-        admission = Admission(run.row, sequence.tokens.copy(), sequence.prompt_length, computed, sequence.sampling)
+        admission = Admission(run.row, sequence.tokens.tolist(), sequence.prompt_length, computed, sequence.sampling)
         step.step.admissions.append(admission)
         step.step.grants.append(PageGrant(run.row, 0, pages.copy()))
         if sequence.cached_tokens is None:
@@ -256,6 +282,8 @@ class Scheduler:
         step.add(run, wanted)
         if run.computed >= (run.indexed + 1) * self.capacity.page_size:
             self._index(run)
+        page_end = min(run.indexed + 1, len(run.pages)) * self.capacity.page_size
+        run.plain_below = min(page_end, run.sequence.max_length - 1)
 
     def _index(self, run: Run) -> None:
         """Offers its newly full pages for sharing, as far as the scheduler has seen their tokens."""

@@ -1,7 +1,9 @@
 """What the scheduler remembers about a sequence."""
 
+import functools
 import math
 import time
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,8 +11,20 @@ from moeray.cluster.prefix_index import page_key, root_key
 from moeray.messages import FinishReason, Logprobs, Submit, Update
 
 
+@functools.lru_cache(64)
+def _shared(tokens: frozenset[int]) -> frozenset[int]:
+    """The first equal set that was seen lately: most sequences have the same stop tokens."""
+    return tokens
+
+
 class Sequence:
     """All that survives a preemption: the tokens, and what is still to be reported."""
+
+    # Every step touches every running one, so its time goes to cache misses: what a step reads lies together.
+    __slots__ = (  # noqa: RUF023
+        "run", "tokens", "id", "router", "_stop_tokens", "_notable_length", "max_length", "prompt_length", "sampling",
+        "priority", "turn", "arrived", "queue_seconds", "cached_tokens", "prompt_logprobs", "_page_size", "_keys",
+    )  # fmt: skip
 
     def __init__(self, router: bytes, submit: Submit, page_size: int) -> None:
         self.router = router
@@ -18,7 +32,7 @@ class Sequence:
         self.sampling = submit.sampling
         self.priority = submit.priority
         self.turn: tuple[int, ...] = ()  # the lowest is admitted first and preempted last
-        self.tokens = submit.prompt + submit.output
+        self.tokens = array("i", submit.prompt + submit.output)
         self.prompt_length = len(submit.prompt)
         self.max_length = self.prompt_length + submit.sampling.max_tokens
         self.run: Run | None = None
@@ -29,7 +43,8 @@ class Sequence:
         # Gathered chunk by chunk, and None unless they are owed.
         wanted = submit.sampling.prompt_logprobs is not None and not submit.output
         self.prompt_logprobs: list[Logprobs] | None = [] if wanted else None
-        self._stop_tokens = frozenset(submit.sampling.stop_token_ids)
+        self._stop_tokens = _shared(frozenset(submit.sampling.stop_token_ids))
+        self._notable_length = self.max_length if submit.output else self.prompt_length + 1  # its next first or last
         self._page_size = page_size
         self._keys = [root_key(submit.cache_salt)]
 
@@ -52,6 +67,9 @@ class Sequence:
 
     def append(self, token: int, logprobs: Logprobs | None) -> Update:
         self.tokens.append(token)
+        if token not in self._stop_tokens and len(self.tokens) != self._notable_length:
+            return Update(self.id, [token], None, None if logprobs is None else [logprobs])
+        self._notable_length = self.max_length
         reason: FinishReason | None = None
         if token in self._stop_tokens:
             reason = "stop"
@@ -78,3 +96,4 @@ class Run:
     computed: int
     indexed: int  # leading pages that were offered to the prefix index
     drew_at: float = math.inf  # the number of its last step, if that drew a token and more are to come
+    plain_below: int = 0  # while it knows fewer tokens, its next one neither needs a page, fills one, nor is its last

@@ -74,7 +74,7 @@ class Cancel(msgspec.Struct, tag=True):
     id: int
 
 
-class Update(msgspec.Struct, array_like=True):
+class Update(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """What one step added to one sequence."""
 
     id: int
