@@ -27,6 +27,11 @@ class StepBuilder:
         self.runs: list[Run] = []
         self.starts: dict[int, int] = {}  # by row, for those that may be in their prompts
 
+    @property
+    def tokens(self) -> int:
+        """Those of the largest group."""
+        return self.step.padded[0] if self.step.padded else sum(self.step.counts)
+
     def add(self, run: Run, count: int) -> None:
         self.step.rows.append(run.row)
         self.step.counts.append(count)
@@ -88,7 +93,7 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """Spends one token budget: running streams first, then prompts. None until there is a new result or order."""
-        if len(self._in_flight) > self.capacity.stages:  # one for each, and one for while the oldest's result travels
+        if self._has_enough_in_flight():
             return None
         step = self._new_step()
         self._continue_streams(step)
@@ -174,15 +179,23 @@ class Scheduler:
             return f"the prompt and max_tokens come to {length} tokens; the context holds {self.capacity.max_model_len}"
         return None
 
+    def _has_enough_in_flight(self) -> bool:
+        """One step for each stage, one to run while the oldest's result travels, and another if they are short."""
+        spare = len(self._in_flight) - self.capacity.stages
+        if spare == 1:
+            return any(step.tokens > self.capacity.short_step_tokens for step in self._in_flight)
+        return spare > 1
+
     def _new_step(self) -> StepBuilder:
         return StepBuilder(self._stats.steps + len(self._in_flight), self.capacity.max_num_batched_tokens)
 
     def _continue_streams(self, step: StepBuilder) -> None:
         """A token must pass all stages before the next can start, so a step takes one stage's share of the streams."""
         share = min(-(-len(self.running) // self.capacity.stages), step.budget - bool(self._chunked))
-        oldest_in_flight, plain = self._stats.steps, []
+        # Those of the oldest step in flight go on in any case: it is the GPU that waits for them, and not for Python.
+        drawn_by, plain = max(step.number - self.capacity.stages, self._stats.steps), []
         for run in self.running:  # preemption only shortens the list from its end
-            if share and run.drew_at <= oldest_in_flight:
+            if share and run.drew_at <= drawn_by:
                 share -= 1
                 if run.known < run.plain_below:
                     plain.append(run)

@@ -125,6 +125,7 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
     vocab_size: int
     device: str  # for people, as in "NVIDIA H100 80GB HBM3"
     stages: int = 1
+    short_step_tokens: int = 0  # a step of up to this many may end before a result has brought the next
 
 
 class Progress(msgspec.Struct, frozen=True):

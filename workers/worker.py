@@ -4,6 +4,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from moeray.config import EngineConfig
 from moeray.messages import Capacity, Progress, Step, StepLink
 from moeray.workers.balancing.balancer import follow_load
@@ -12,6 +14,7 @@ from moeray.workers.hardware import choose_platform
 from moeray.workers.sampling.pending import PendingStep
 from moeray.workers.startup import Startup
 
+SHORT_STEP_TOKENS = 16  # on an H100 such a step can take 2 ms, of which launching it takes 1.5
 LOAD_SECONDS = 1.0  # between a busy rank's reports of its experts' load
 REST_SECONDS = 0.05  # a rank that has had no step for this long reports at once
 
@@ -37,7 +40,7 @@ class Worker:
             startup = Startup(self.config, platform, group)
             self.runner, capacity = startup.run(self._report)
         self.mesh, self.expert_load = startup.mesh, follow_load(self.config, startup.mesh, self.runner.model)
-        return capacity
+        return replace(capacity, short_step_tokens=SHORT_STEP_TOKENS if platform.is_gpu else 0)
 
     def launch(self, step: Step) -> PendingStep:
         with self.platform.active():

@@ -11,7 +11,7 @@ VOCABULARY = 12
 POISON = 99  # a row fails when it has this token in its context
 
 
-def capacity(pages=64, page_size=4, rows=8, budget=32, groups=1, stages=1):
+def capacity(pages=64, page_size=4, rows=8, budget=32, groups=1, stages=1, short=0):
     """Of an engine whose groups each have these `pages` and `rows`."""
     return Capacity(
         pages=pages * groups,
@@ -22,6 +22,7 @@ def capacity(pages=64, page_size=4, rows=8, budget=32, groups=1, stages=1):
         vocab_size=VOCABULARY,
         device="fake",
         stages=stages,
+        short_step_tokens=short,
     )
 
 

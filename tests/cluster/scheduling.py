@@ -40,7 +40,8 @@ class Engine:
         return steps
 
     def check(self, steps):
-        assert len(self.steps) <= self.capacity.stages + 1
+        short = all(own[0].padded[0] <= self.capacity.short_step_tokens for own in list(self.steps)[:-1])
+        assert len(self.steps) <= self.capacity.stages + 1 + short
         [(tokens, singles, chunks)] = {step.padded for step in steps}
         for step in steps:
             assert sum(step.counts) <= tokens and step.counts.count(1) <= singles

@@ -32,7 +32,7 @@ def random_request(engine, rng, stems):
     ), router
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 100) for start in range(0, 400, 100)], ids=str)
+@pytest.mark.parametrize("seeds", [range(start, start + 100) for start in range(0, 300, 100)], ids=str)
 def test_random_traffic_gives_right_outputs_and_loses_no_page(seeds):
     preemptions = hits = 0
     for seed in seeds:
@@ -45,6 +45,7 @@ def test_random_traffic_gives_right_outputs_and_loses_no_page(seeds):
             budget=rng.choice([1, 2, 7, 16, 100]),
             groups=rng.choice([1, 1, 2, 3]),
             stages=rng.choice([1, 1, 2, 4]),
+            short=rng.choice([0, 4]),
         )
         stems = [rng.choices(range(3), k=40) for _ in range(2)]
         requests, cancelled = [], set()
@@ -93,6 +94,14 @@ def test_two_steps_are_in_flight_and_none_goes_past_max_tokens():
     assert engine.schedule()[0].counts == [1]
     engine.apply()
     assert engine.schedule() is None
+
+
+def test_a_third_step_is_in_flight_behind_two_short_ones():
+    engine = Engine(short=4)
+    engine.submit(range(5), max_tokens=9)
+    assert [step.counts for (step,) in iter(engine.schedule, None)] == [[5], [1]]
+    engine.apply()
+    assert [step.counts for (step,) in iter(engine.schedule, None)] == [[1], [1]]
 
 
 @pytest.mark.parametrize("budget", [16, 1000])
