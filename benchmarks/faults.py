@@ -1,19 +1,23 @@
-"""Usage: python -m benchmarks.faults [--faults N] [--seed N] [--ranks N] [--watchdog-seconds S]
+"""Usage: python -m benchmarks.faults [--faults N] [--engines N] [--seed N] [--watchdog-seconds S]
 
-Starts a server on a tiny float32 checkpoint, and runs rounds of 32 streams. In each, at a seeded moment, it kills a
-rank or the scheduler, or freezes one. Every stream must end as in an undisturbed round, with no page or process
-left over. It prints a line of JSON for each fault, and exits with 1 if any has a problem.
+Starts a Ray cluster with a network namespace for each node, and serves a tiny checkpoint with `--deterministic`: each
+engine has its experts on two nodes. It runs rounds of 32 streams, each with one fault at a seeded moment. Every stream
+must have the bits that it has in an undisturbed round, with no page or process left over.
+It prints a line of JSON for each fault and a table of the pauses, and exits with 1 if any has a problem.
 """
 
 import argparse
 import asyncio
+import collections
+import contextlib
 import itertools
 import json
-import math
 import random
 import signal
+import statistics
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -21,24 +25,27 @@ from typing import Any
 
 import aiohttp
 
+from tests.nodes import Cluster, isolate
 from tests.servers import Server, wait_for
 from tests.system.calls import metric
 
 STREAMS = 32
 RANK, SCHEDULER = "ray::WorkerActor", "ray::SchedulerActor"
-FAULTS = {
+SIGNALS = {
     "kill a rank": (RANK, signal.SIGKILL),
     "freeze a rank": (RANK, signal.SIGSTOP),
     "kill the scheduler": (SCHEDULER, signal.SIGKILL),
     "freeze the scheduler": (SCHEDULER, signal.SIGSTOP),
 }
-COUNTERS = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total", "moeray:steps_total")
-ROUNDING = 1e-3  # in a logprob: a replay computes in one chunk what was computed token by token
+FAULTS = ("kill a rank", "freeze a rank", "kill the scheduler", "kill a node", "cut a link")
+# A CPU computes a deterministic step token by token, so steps are kept short for a short watchdog.
+FLAGS = ("--device", "cpu", "--deterministic", "--max-num-batched-tokens", 64)
+COUNTERS = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total")
 KINDS: list[dict[str, Any]] = [
     {"ignore_eos": True, "temperature": 0},
     {"ignore_eos": True, "top_k": 40, "prompt_logprobs": 0},
     {"ignore_eos": True, "presence_penalty": 0.8, "frequency_penalty": 0.5, "repetition_penalty": 1.3},
-    {"guided_regex": r"([a-f]{3}-[0-9]{2};){7}"},
+    {"guided_regex": r"([a-f]{3}-[0-9]{2};){3}"},
 ]
 
 
@@ -64,20 +71,17 @@ class Reply:
             self.ending.append(event["error"])
 
     def differences(self, other: "Reply") -> Iterator[str]:
-        for name in ("tokens", "text", "ending"):
+        for name in ("tokens", "text", "ending", "logprobs"):
             if getattr(self, name) != getattr(other, name):
-                yield f"{name} {getattr(self, name)!r}, not {getattr(other, name)!r}"
-        pairs = itertools.zip_longest(self.logprobs, other.logprobs, fillvalue=math.nan)
-        if not all(abs(ours - theirs) <= ROUNDING for ours, theirs in pairs):
-            yield "other logprobs"
+                yield f"{name} {getattr(self, name)!r:.200}, not {getattr(other, name)!r:.200}"
 
 
 def make_requests(chance: random.Random) -> list[dict[str, Any]]:
     shared = {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True, "logprobs": 0}
     return [
         {
-            "prompt": [chance.randrange(3, 256) for _ in range(chance.randint(2, 100))],
-            "max_tokens": chance.randint(48, 64),
+            "prompt": [chance.randrange(3, 256) for _ in range(chance.randint(2, 24))],
+            "max_tokens": chance.randint(16, 32),
             "seed": chance.getrandbits(32),
             "temperature": 1,
             **shared,
@@ -92,79 +96,126 @@ async def run_round(url: str, requests: list[dict[str, Any]], on_tokens: Callabl
     replies = [Reply() for _ in requests]
 
     async def stream(request: dict[str, Any], reply: Reply) -> None:
-        last = time.monotonic()
+        last = None
         async with session.post("/v1/completions", json=request) as response:
             async for line in response.content:
                 if line.startswith(b"data: {"):
                     reply.add(json.loads(line[6:]))
                     now = time.monotonic()
-                    reply.longest_gap, last = max(reply.longest_gap, now - last), now
+                    reply.longest_gap, last = max(reply.longest_gap, now - (last or now)), now
                     on_tokens(sum(len(each.tokens) for each in replies))
 
-    async with aiohttp.ClientSession(url, raise_for_status=True) as session:
+    async with aiohttp.ClientSession(url, raise_for_status=True, timeout=aiohttp.ClientTimeout(900)) as session:
         await asyncio.gather(*map(stream, requests, replies))
     return replies
 
 
 class Injector:
-    """Its server has a short `--watchdog-seconds`, or a freeze takes long to be noticed."""
+    """Its server has a short `--watchdog-seconds`, or a freeze takes long to be noticed. Nodes need a `cluster`."""
 
-    def __init__(self, server: Server, seed: int) -> None:
-        self._server, self._chance = server, random.Random(seed)
-        self._requests = make_requests(self._chance)
-        self.expected = asyncio.run(run_round(server.url, self._requests, lambda tokens: None))
+    def __init__(self, server: Server, seed: int, cluster: Cluster | None = None) -> None:
+        self._server, self._cluster, self._chance = server, cluster, random.Random(seed)
+        self.requests = make_requests(self._chance)
+        self.expected = asyncio.run(run_round(server.url, self.requests, lambda tokens: None))
 
     def inject(self, fault: str) -> dict[str, Any]:
-        server, (title, number) = self._server, FAULTS[fault]
-        old = server.processes(RANK) + server.processes(SCHEDULER)
-        victims = [self._chance.choice(server.processes(title))]
+        server, processes = self._server, len(self._processes())
         moment = self._chance.randint(1, sum(len(reply.tokens) for reply in self.expected) // 2)
         counted = {name: metric(server, name) for name in COUNTERS}
         recoveries = metric(server, "moeray:recoveries_total")
+        with self._aimed(fault) as strike:
+            striking = threading.Thread(target=strike)
 
-        def strike(tokens: int) -> None:
-            if victims and tokens >= moment:
-                victims.pop().send_signal(number)
+            def on_tokens(tokens: int) -> None:
+                if tokens >= moment and striking.ident is None:
+                    striking.start()
 
-        replies = asyncio.run(run_round(server.url, self._requests, strike))
-        problems = [
-            f"stream {index} has {difference}"
-            for index, (reply, expected) in enumerate(zip(replies, self.expected, strict=True))
-            for difference in reply.differences(expected)
-        ]
-        new = server.processes(RANK) + server.processes(SCHEDULER)
+            replies = asyncio.run(run_round(server.url, self.requests, on_tokens))
+            striking.join()
+            wait_for(lambda: metric(server, "moeray:recoveries_total") > recoveries, 600)
+        problems = list(differences(replies, self.expected))
         checks = {
-            "there was not exactly one recovery": metric(server, "moeray:recoveries_total") == recoveries + 1,
-            "a counter did not grow": all(metric(server, name) > before for name, before in counted.items()),
-            "pages leaked": metric(server, "vllm:kv_cache_usage_perc") == 0,
-            "sequences leaked": not any(metric(server, f"vllm:num_requests_{kind}") for kind in ("running", "waiting")),
-            "processes leaked": len(new) == len(old) and not set(new) & set(old),
+            "a counter did not grow": lambda: all(metric(server, name) > before for name, before in counted.items()),
+            "pages leaked": lambda: metric(server, "vllm:kv_cache_usage_perc") == 0,
+            "sequences leaked": lambda: (
+                not any(metric(server, f"vllm:num_requests_{s}") for s in ("running", "waiting"))
+            ),
+            "processes leaked": lambda: len(self._processes()) == processes,
         }
-        problems += [problem for problem, passed in checks.items() if not passed]
-        pause = max(reply.longest_gap for reply in replies)
-        return {"fault": fault, "after_tokens": moment, "pause_seconds": round(pause, 1), "problems": problems}
+        for problem, passes in checks.items():
+            try:
+                wait_for(passes, 30)
+            except AssertionError:
+                problems.append(problem)
+        return {
+            "fault": fault,
+            "after_tokens": moment,
+            "pause_seconds": round(max(reply.longest_gap for reply in replies), 2),
+            "recoveries": int(metric(server, "moeray:recoveries_total") - recoveries),
+            "problems": problems,
+        }
+
+    def _processes(self) -> list[Any]:
+        return [process for title in (RANK, SCHEDULER) for process in (self._cluster or self._server).processes(title)]
+
+    @contextlib.contextmanager
+    def _aimed(self, fault: str) -> Iterator[Callable[[], None]]:
+        """Yields the blow. A node that is killed is replaced, and a link is mended after a while."""
+        cluster = self._cluster
+        if fault in SIGNALS:
+            title, number = SIGNALS[fault]
+            victim = self._chance.choice((cluster or self._server).processes(title))
+            yield lambda: victim.send_signal(number)
+            return
+        assert cluster
+        node, seconds = (
+            self._chance.choice([n for n in cluster.workers if n.processes(RANK)]),
+            self._chance.uniform(12, 20),
+        )
+
+        def cut() -> None:
+            node.link(up=False)
+            time.sleep(seconds)
+            node.link(up=True)
+
+        if fault == "kill a node":
+            cluster.add().wait()
+        yield cut if fault == "cut a link" else lambda: cluster.remove(node)
+
+
+def differences(replies: list[Reply], expected: list[Reply]) -> Iterator[str]:
+    for index, (reply, other) in enumerate(zip(replies, expected, strict=True)):
+        yield from (f"stream {index} has {difference}" for difference in reply.differences(other))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("--faults", type=int, default=12)
+    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--engines", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--watchdog-seconds", type=float, default=5)
+    parser.add_argument("--watchdog-seconds", type=float, default=8)
     options = parser.parse_args()
+    isolate()
 
     from tests.tiny_models import save_tiny
 
-    flags = ("-tp", options.ranks, "--enable-expert-parallel", "--watchdog-seconds", options.watchdog_seconds)
-    failed = False
-    with tempfile.TemporaryDirectory() as folder:
-        with Server(save_tiny("qwen3_moe", folder), "--device", "cpu", "--dtype", "float32", *flags) as server:
-            injector = Injector(server, options.seed)
+    layout = ("--data-parallel-size", 2, "--enable-expert-parallel", "--num-engines", options.engines)
+    pauses, failed = collections.defaultdict(list), False
+    with tempfile.TemporaryDirectory() as folder, Cluster(workers=2 * options.engines) as cluster:
+        model = save_tiny("qwen3_moe", folder)
+        with cluster.serve(
+            model, *FLAGS, *layout, "--num-routers", 2, "--watchdog-seconds", options.watchdog_seconds
+        ) as server:
+            injector = Injector(server, options.seed, cluster)
             for fault in itertools.islice(itertools.cycle(FAULTS), options.faults):
                 outcome = injector.inject(fault)
                 print(json.dumps(outcome), flush=True)
+                pauses[fault].append(outcome["pause_seconds"])
                 failed |= bool(outcome["problems"])
-        wait_for(lambda: not server.processes())
+        wait_for(lambda: not cluster.processes(RANK) + cluster.processes(SCHEDULER))
+    print(f"undisturbed: the longest gap is {max(reply.longest_gap for reply in injector.expected):.2f} s")
+    for fault, each in pauses.items():
+        print(f"{fault}: {len(each)} pauses, median {statistics.median(each):.1f} s, longest {max(each):.1f} s")
     return int(failed)
 
 

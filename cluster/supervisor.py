@@ -9,7 +9,9 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from moeray.cluster.engine_actors import EngineActors
@@ -26,6 +28,8 @@ TICK_SECONDS = 0.25
 NOTICE_SECONDS = 1.5  # for every router to hear of a drain, and to answer
 LINGER_SECONDS = 60.0  # a drained node that is still there after this is taken back into use
 EVERY_NODE = "*"
+
+Fields = dict[str, Any]
 
 
 class Slot:
@@ -46,10 +50,14 @@ class Slot:
 
 class Supervisor:
     def __init__(
-        self, config: EngineConfig, scaling: Scaling | None = None, drain_seconds: float = 0, all_engines: int = 1
+        self,
+        config: EngineConfig | Fields,
+        scaling: Scaling | Fields | None = None,
+        drain_seconds: float = 0,
+        all_engines: int = 1,
     ) -> None:
         """`all_engines` counts those of the server's other models too, which share its cores."""
-        self._config, self._scaling = config, scaling or Scaling()
+        self._config, self._scaling = msgspec.convert(config, EngineConfig), msgspec.convert(scaling or {}, Scaling)
         self._drain_seconds, self._all_engines = drain_seconds, all_engines
         self._slots: dict[str, Slot] = {}
         self._roster, self._totals = Roster(), Totals()

@@ -4,6 +4,7 @@ import functools
 import os
 from typing import Any
 
+import msgspec
 import ray
 from msgspec.structs import replace
 from ray import serve
@@ -34,7 +35,7 @@ def build_app(args: dict[str, Any]) -> serve.Application:
             DeploymentActorConfig(
                 name=supervisor_name(number),
                 actor_class=ray.remote(Supervisor),
-                init_args=config.supervisor_arguments(model),
+                init_args=msgspec.to_builtins(config.supervisor_arguments(model)),  # `serve status` needs JSON
                 actor_options=options,
             )
         )

@@ -61,8 +61,11 @@ class Node:
         assert self._starting.wait() == 0, (self.folder / "start.log").read_text()
         return self
 
-    def run(self, *command, **options):
-        return subprocess.run([*self.prefix, *map(str, command)], capture_output=True, text=True, **options)
+    def run(self, *command):
+        """Returns its output."""
+        result = subprocess.run([*self.prefix, *map(str, command)], capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
 
     def processes(self, title=""):
         found = []

@@ -5,7 +5,7 @@ import shutil
 import httpx
 import pytest
 
-from benchmarks.faults import RANK, Injector
+from benchmarks.faults import FLAGS, RANK, Injector
 from tests.servers import Server, wait_for
 from tests.system.calls import LONG_CONTEXT, complete, endless_stream, health, stream
 
@@ -18,7 +18,9 @@ class TestOneServer:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, tiny_moe):
-        with Server(tiny_moe, "-tp", "2", "--enable-expert-parallel", "--watchdog-seconds", "8", *ON_CPU) as server:
+        with Server(
+            tiny_moe, "-tp", "2", "--enable-expert-parallel", "--watchdog-seconds", "8", *FLAGS, *LONG_CONTEXT
+        ) as server:
             yield server
 
     @pytest.fixture(scope="class")
