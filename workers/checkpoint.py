@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING
 
 from moeray.config import EngineConfig
 from moeray.errors import StartupError
 from moeray.hub import model_folder
+from moeray.workers.stored import Stored, tensors_in
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 
@@ -63,23 +63,19 @@ def fp8_block(model: ModelConfig) -> tuple[int, int] | None:
     return block[0], block[1]
 
 
-def open_tensors(config: EngineConfig) -> dict[str, Any]:
-    """Every stored tensor by name, as a safetensors slice. Downloads the files if need be."""
+def open_tensors(config: EngineConfig) -> dict[str, Stored]:
+    """Every stored tensor by name. Downloads the files if need be."""
     folder = model_folder(config.model, config.revision)
     if (folder / INDEX).exists():
         files = sorted(set(_read_json(folder / INDEX).get("weight_map", {}).values()))
     else:
         files = [SINGLE_FILE]
     folder = model_folder(config.model, config.revision, files)
-    tensors: dict[str, Any] = {}
+    tensors: dict[str, Stored] = {}
     for name in files:
         if not (folder / name).exists():
             raise StartupError(
                 f"{folder} lacks the weights file {name}; download it, or use --load-format dummy for random weights"
             )
-        try:
-            file = safe_open(folder / name, framework="pt")
-        except (SafetensorError, OSError) as error:
-            raise StartupError(f"{folder / name} is damaged or cut short ({error}); download it again") from error
-        tensors |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118, not a dict
+        tensors |= tensors_in(folder / name)
     return tensors

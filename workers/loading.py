@@ -1,18 +1,21 @@
 """Fills a rank's weights, from a checkpoint or at random."""
 
+import threading
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from moeray.errors import StartupError
 from moeray.messages import Progress
+from moeray.workers.stored import DTYPES, Stored
 from moeray.workers.weights import Read, Weights
 
 READERS = 8
-COPY_BYTES = 32 << 20  # bounds the pinned memory that a reader holds
+BUFFER_BYTES = 16 << 20  # for each reader
 # Stored by some exporters and never needed: a table that follows from the config, and the copy of a tied embedding.
 REDUNDANT = ("rotary_emb.inv_freq", "lm_head.weight")
 RANDOM_SCALE, RANDOM_FP8_RANGE = 0.01, 64
@@ -22,14 +25,19 @@ def load(weights: Weights, report: Callable[[Progress], None]) -> None:
     if weights.stored is None:
         _fill_randomly(weights)
         return
-    stored = weights.stored
+    stored, own = weights.stored, threading.local()
     _check(weights.shapes, {name: part for name, part in stored.items() if not name.startswith(weights.elsewhere)})
-    with ThreadPoolExecutor(READERS) as pool:
-        for done, _ in enumerate(pool.map(lambda read: _copy(read, stored[read.name]), weights.reads), 1):
+
+    def allocate() -> None:
+        own.buffer = torch.empty(BUFFER_BYTES, dtype=torch.uint8, pin_memory=weights.device.type == "cuda")
+
+    with ThreadPoolExecutor(READERS, initializer=allocate) as pool:
+        copies = pool.map(lambda read: _copy(read, stored[read.name], own.buffer), weights.reads)
+        for done, _ in enumerate(copies, 1):
             report(Progress("Loading weights", done, len(weights.reads)))
 
 
-def _check(shapes: dict[str, tuple[int, ...]], stored: dict[str, Any]) -> None:
+def _check(shapes: dict[str, tuple[int, ...]], stored: dict[str, Stored]) -> None:
     advice = "the weights do not match config.json and --hf-overrides"
     missing = [name for name in shapes if name not in stored]
     unused = [name for name in stored if name not in shapes and not name.endswith(REDUNDANT)]
@@ -38,25 +46,26 @@ def _check(shapes: dict[str, tuple[int, ...]], stored: dict[str, Any]) -> None:
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             raise StartupError(f"the checkpoint {problem} tensors {', '.join(names[:3])}{more}; {advice}")
     for name, shape in shapes.items():
-        if tuple(stored[name].get_shape()) != shape:
-            raise StartupError(f"{name} has shape {stored[name].get_shape()} where {list(shape)} is due; {advice}")
-        if stored[name].get_dtype().startswith("F8") and f"{name}_scale_inv" not in shapes:
+        _, _, stored_shape, dtype = stored[name]
+        if stored_shape != shape:
+            raise StartupError(f"{name} has shape {list(stored_shape)} where {list(shape)} is due; {advice}")
+        if dtype.startswith("F8") and f"{name}_scale_inv" not in shapes:
             raise StartupError(f"{name} is stored in FP8, which is not supported for this tensor or without scales")
+        if dtype not in DTYPES:
+            raise StartupError(f"{name} is stored as {dtype}, which is not supported; use {', '.join(DTYPES)}")
 
 
-def _copy(read: Read, stored: Any) -> None:
-    if read.repeats:
-        source = stored[:].repeat_interleave(read.repeats[0], -2).repeat_interleave(read.repeats[1], -1)[read.part]
-    else:
-        source = stored[read.part]
+def _copy(read: Read, stored: Stored, buffer: Tensor) -> None:
     target = read.target[read.place]
-    if not target.is_cuda:
-        target.copy_(source)
+    if read.repeats:  # a table of scales, which is small
+        table = torch.cat([part.clone() for part in stored.read_rows((), slice(0, stored.shape[0]), buffer)])
+        target.copy_(table.repeat_interleave(read.repeats[0], -2).repeat_interleave(read.repeats[1], -1)[read.part])
         return
-    # Readers fault pages in side by side. Straight from the mapped file, the driver would copy one tensor at a time.
-    rows = max(COPY_BYTES // source[0].nbytes, 1)
-    for into, part in zip(target.split(rows), source.split(rows), strict=True):
-        into.copy_(torch.empty(part.shape, dtype=into.dtype, pin_memory=True).copy_(part))
+    stacked, done = len(read.part) - target.dim(), 0
+    index: Any = read.part
+    for part in stored.read_rows(index[:stacked], index[stacked], buffer):
+        target[done : done + len(part)].copy_(part[:, *index[stacked + 1 :]])
+        done += len(part)
 
 
 def _fill_randomly(weights: Weights) -> None:
