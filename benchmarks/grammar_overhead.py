@@ -8,6 +8,7 @@ a new schema, so its compile is counted too.
 
 import statistics
 import time
+from concurrent.futures import wait
 from typing import Annotated, Any
 
 import typer
@@ -28,15 +29,15 @@ def endless_schema(round: int) -> StructuredOutputsParams:
 
 
 def seconds(llm: LLM, plain: int, others: int, tokens: int, shape: StructuredOutputsParams | None) -> float:
-    """All sequences run the same steps, so the batch's time is that of its plain requests."""
+    """How long the plain requests take, when the others arrive just after them."""
     shared: dict[str, Any] = {"max_tokens": tokens, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "detokenize": False}
     params = [SamplingParams(**shared, ignore_eos=True)] * plain
     params += [SamplingParams(**shared, ignore_eos=shape is None, structured_outputs=shape)] * others
-    prompts = [{"prompt_token_ids": list(range(100 + place, 132 + place))} for place in range(len(params))]
     began = time.perf_counter()
-    results = llm.generate(prompts, params, use_tqdm=False)
+    futures = [llm.submit({"prompt_token_ids": list(range(100 + n, 132 + n))}, own) for n, own in enumerate(params)]
+    wait(futures[:plain])
     elapsed = time.perf_counter() - began
-    assert all(len(result.outputs[0].token_ids) == tokens for result in results)
+    assert all(len(future.result().outputs[0].token_ids) == tokens for future in futures)
     return elapsed
 
 

@@ -1,6 +1,5 @@
 """Compiles grammars for one tokenizer. Routers and workers use the same code, so what a router passes can run."""
 
-import functools
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,7 +22,6 @@ class GrammarCompiler:
     """Making one holds the GIL for up to a second. `compile` lets go of it, and any thread may call that."""
 
     def __init__(self, tokenizer_file: Path) -> None:
-        self.compile = functools.lru_cache(CACHED)(self._compile)
         self.size = 0  # tokens; a mask has one more bit, which is for no token
         self._vocabulary: LLTokenizer | None = None
         self._failure = ""
@@ -44,7 +42,7 @@ class GrammarCompiler:
         added.append({"id": self.size, "content": "<|end of grammar|>", "special": True} | flags)
         self._vocabulary = LLTokenizer(msgspec.json.encode(tokenizer).decode(), eos_token=self.size)
 
-    def _compile(self, grammar: str) -> Compiled:
+    def compile(self, grammar: str) -> Compiled:
         if self._vocabulary is None:
             return Compiled(None, self._failure)
         from llguidance import LLMatcher, LLParserLimits

@@ -89,7 +89,6 @@ def _serve(tokenizer_file: Path) -> None:
         signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
         compiled = thread.submit(compiler.compile, grammar).result()
         signal.setitimer(signal.ITIMER_PROF, 0)
-        compiler.compile.cache_clear()
         error = compiled.error if compiled.start is None else None
         sys.stdout.buffer.write(msgspec.json.encode((error, compiled.seconds)) + b"\n")
         sys.stdout.buffer.flush()

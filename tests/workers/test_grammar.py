@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from concurrent.futures import wait
 
 import numpy as np
 import pytest
@@ -116,6 +117,16 @@ def test_a_grammar_fails_only_its_own_row_and_resumes_from_any_output(folder, to
     allowed, errors = step(rule, [[9], [9, z], [9, x], [9, x, y], [9], [9], thought, [*thought, z]])
     assert sorted(errors) == [0, 1] and all(error.startswith(GRAMMAR_FAILED) for error in errors.values())
     assert allowed[2:] == [{y}, {7}, set(range(VOCABULARY)), {x, thinking.start}, {x, z}, {x}]
+
+
+def test_a_sequence_keeps_its_place_when_it_moves_to_its_own_copy_of_the_grammar(folder, token):
+    rule, letters = Grammars(EngineConfig(model=str(folder))), [token(letter) for letter in "wxyz"]
+    for row in range(2):
+        admit(rule, row, 'start: "wxyz"')
+    for length, expected in enumerate(letters):
+        assert step(rule, [[9, *letters[:length]]] * 2) == ([{expected}] * 2, {})
+        wait(rule.rows[1].lanes.values())
+    assert rule.rows[0].compiled is not rule.rows[1].compiled
 
 
 def test_a_probe_never_waits_for_its_grammar(folder):

@@ -3,7 +3,6 @@
 import math
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -18,10 +17,12 @@ from moeray.workers.sampling.rules import Draws
 from moeray.workers.transfer import upload
 
 if TYPE_CHECKING:
-    from llguidance import LLExecutor, LLMatcher
+    from llguidance import LLMatcher
 
 ROWS_AT_ONCE = 32  # bounds the temporaries to about 30 MB
-MASK_THREADS = 4
+# Copies of a matcher share one lexer and its lock, so masks run side by side only if their grammar was compiled
+# apart. A row's lane picks its thread, and its own compile of any grammar that takes less than `LANE_SECONDS`.
+LANES, LANE_SECONDS = 8, 0.1
 # Every sequence of a step waits for its masks. With 49,000 tokens an ordinary one took 0.1 to 2 ms, and each of the
 # regex `(a{100}){100}{30}` 170 ms. A sequence ends when its masks run this far over that allowance.
 MASK_SECONDS, OVERRUN_SECONDS = 0.02, 0.5
@@ -31,11 +32,15 @@ TOO_SLOW = f"it takes more than {1000 * MASK_SECONDS:.0f} ms for each token; mak
 class Constraint:
     """One sequence's place in its grammar. It is a function of the output, so a sequence can resume anywhere."""
 
-    def __init__(self, admission: Admission, compiled: Future[Compiled]) -> None:
-        self.sampling, self.compiled = admission.sampling, compiled
-        self.read = admission.prompt_length
-        self.matcher: LLMatcher | None = None
+    def __init__(self, admission: Admission, lanes: dict[int, Future[Compiled]]) -> None:
+        self.sampling, self.prompt_length = admission.sampling, admission.prompt_length
+        self.lanes, self.compiled = lanes, next(iter(lanes.values()))  # any lane's will do, until its own is there
         self.overrun = 0.0  # seconds
+        self.rewind()
+
+    def rewind(self) -> None:
+        self.read = self.prompt_length
+        self.matcher: LLMatcher | None = None
         thinking = self.sampling.thinking
         self.phase: Literal["opening", "thinking", "gap", "answer"]
         self.phase = "answer" if thinking is None else "thinking" if thinking.opened else "opening"
@@ -78,19 +83,18 @@ class Grammars:
         # A step may wait for an admitted sequence's grammar, so that one never queues behind a probe's slow one.
         self.for_admitted = ThreadPoolExecutor(2, "moeray-grammar")
         self.for_probes = ThreadPoolExecutor(2, "moeray-slow-grammar")
-        self.for_timing = ThreadPoolExecutor(MASK_THREADS, "moeray-mask")
-        self.recent: dict[str, Future[Compiled]] = {}  # the least recently used first
-        self.times_each = False  # the last masks were slow, and the next will show whose
+        self.for_masks = ThreadPoolExecutor(LANES, "moeray-mask")
+        self.recent: dict[str, dict[int, Future[Compiled]]] = {}  # by lane; the least recently used grammar first
 
     def admit(self, admission: Admission) -> None:
         self.rows.pop(admission.row, None)
         if (grammar := admission.sampling.grammar) is not None:
             threads = self.for_probes if admission.sampling.compile_only else self.for_admitted
-            compiled = self.recent.pop(grammar, None) or threads.submit(self.compiler.compile, grammar)
-            self.recent[grammar] = compiled
+            lanes = self.recent.pop(grammar, None)
+            self.recent[grammar] = lanes or {admission.row % LANES: threads.submit(self.compiler.compile, grammar)}
+            self.rows[admission.row] = Constraint(admission, self.recent[grammar])
             if len(self.recent) > CACHED:
                 del self.recent[next(iter(self.recent))]
-            self.rows[admission.row] = Constraint(admission, compiled)
 
     def apply(self, logits: Tensor, draws: Draws) -> None:
         live: list[tuple[int, Constraint, LLMatcher]] = []
@@ -100,7 +104,8 @@ class Grammars:
                 live.append((index, constraint, matcher))
         if not live:
             return
-        masks, seconds = self._masks([matcher for _, _, matcher in live], logits.shape[1])
+        indexes = np.array([index for index, _, _ in live])
+        masks, seconds = self._masks([matcher for _, _, matcher in live], draws.rows[indexes] % LANES, logits.shape[1])
         for mask, spent, (index, constraint, matcher) in zip(masks, seconds, live, strict=True):
             constraint.overrun = max(constraint.overrun + spent - MASK_SECONDS, 0)
             if constraint.overrun > OVERRUN_SECONDS:  # ranks' clocks differ, so this must not change the draw
@@ -110,12 +115,14 @@ class Grammars:
             if matcher.is_error() or not mask.any():
                 draws.errors[int(draws.rows[index])] = f"{GRAMMAR_FAILED}: {cause(matcher) or 'no token fits it'}"
                 mask[:] = 0xFF  # the draw is thrown away, but must be a sound one
-        _ban(logits, np.array([index for index, _, _ in live]), masks)
+        _ban(logits, indexes, masks)
 
     def _matcher(self, constraint: Constraint, row: int, errors: dict[int, str]) -> "LLMatcher | None":
         if constraint.sampling.compile_only:
             errors[row] = GRAMMAR_COMPILED if constraint.compiled.done() else GRAMMAR_PENDING
-        elif constraint.matcher is None:
+            return None
+        self._seek_lane(constraint, row % LANES)
+        if constraint.matcher is None:
             compiled = constraint.compiled.result()
             if compiled.start is None:
                 errors[row] = f"{GRAMMAR_FAILED}: {compiled.error}"
@@ -123,34 +130,29 @@ class Grammars:
                 constraint.matcher = compiled.start.deep_copy()
         return constraint.matcher
 
-    @cached_property
-    def executor(self) -> "LLExecutor":
-        from llguidance import LLExecutor
+    def _seek_lane(self, constraint: Constraint, lane: int) -> None:
+        if (own := constraint.lanes.get(lane)) is None:
+            if constraint.matcher is not None and constraint.compiled.result().seconds < LANE_SECONDS:
+                constraint.lanes[lane] = self.for_probes.submit(
+                    self.compiler.compile, constraint.sampling.grammar or ""
+                )
+        elif own is not constraint.compiled and own.done():
+            constraint.compiled = own
+            constraint.rewind()
 
-        return LLExecutor(MASK_THREADS)
-
-    def _fill(self, matchers: list["LLMatcher"], words: np.ndarray) -> list[float]:
-        """Returns the processor time of each mask, or zeros: llguidance's own threads are quicker, and do not tell."""
-        from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
-
-        def timed(at: int) -> float:
-            began = time.thread_time()
-            fill_next_token_bitmask(matchers[at], words, at)
-            return time.thread_time() - began
-
-        began, seconds = time.perf_counter(), [0.0] * len(matchers)
-        if self.times_each:
-            seconds = list(self.for_timing.map(timed, range(len(matchers))))
-        else:
-            fill_next_token_bitmask_par(self.executor, [(matcher, at) for at, matcher in enumerate(matchers)], words)
-        self.times_each = time.perf_counter() - began > MASK_SECONDS
-        return seconds
-
-    def _masks(self, matchers: list["LLMatcher"], vocab_size: int) -> tuple[np.ndarray, list[float]]:
+    def _masks(self, matchers: list["LLMatcher"], lanes: np.ndarray, vocab_size: int) -> tuple[np.ndarray, list[float]]:
         """[matchers, bytes] with a bit for each token, and their times. Spare rows of the vocabulary are banned."""
-        size = self.compiler.size
+        from llguidance.numpy import fill_next_token_bitmask
+
+        def fill(lane: int) -> None:
+            for at in np.flatnonzero(lanes == lane).tolist():
+                began = time.thread_time()
+                fill_next_token_bitmask(matchers[at], words, at)
+                seconds[at] = time.thread_time() - began
+
+        size, seconds, used = self.compiler.size, [0.0] * len(matchers), set(lanes.tolist())
         words = np.zeros((len(matchers), size // 32 + 1), np.int32)
-        seconds = self._fill(matchers, words)
+        list((self.for_masks.map if len(used) > 1 else map)(fill, used))
         bits = words.view(np.uint8)
         bits[:, size >> 3] &= 0xFF ^ (1 << (size & 7))  # llguidance's own end token
         masks = np.zeros((len(matchers), -(-vocab_size // 8)), np.uint8)
