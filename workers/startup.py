@@ -7,6 +7,7 @@ import torch
 
 from moeray.config import EngineConfig
 from moeray.errors import StartupError
+from moeray.kernels.attention_plan import PlanSize
 from moeray.kernels.platform import Platform
 from moeray.messages import Capacity, Progress
 from moeray.workers import checkpoint, warmup
@@ -30,6 +31,7 @@ from moeray.workers.weights import Weights
 # The default token budget. A CPU's is small so that a long prompt holds up running streams for a second at most.
 GPU_STEP_TOKENS, CPU_STEP_TOKENS = 8192, 512
 ALL_GROUPS_TOKENS = 32_768  # a rank must have room for every group's tokens, so wide engines get a smaller default
+GRAPHS_FOR_EACH_MEASURED = 12  # capturing all of them twice added 3 s to the start of a 48-layer model
 
 
 class Startup:
@@ -99,22 +101,24 @@ class Startup:
         report(Progress("Compiling kernels"))
         warmup.load_kernels(warmup.compile_kernels(runner, self.max_sequences, self.max_tokens))
         report(Progress("Measuring memory"))
-        self._rehearse(runner)
-        capacity = self._capacity(runner.kv, budget)
+        sizes = graph_sizes(self.max_sequences, self.max_tokens)
+        sample = sorted(sizes, reverse=True)[::GRAPHS_FOR_EACH_MEASURED]
+        capacity = self._capacity(runner.kv, budget, self._rehearse(runner, sample) * (len(sizes) - len(sample)))
         report(Progress("Capturing graphs"))
         runner.graphs = None  # they hold the address of the one-page cache
         torch.cuda.empty_cache()
         runner.kv.allocate(capacity.pages)
-        self._rehearse(runner)
+        self._rehearse(runner, sizes)
         return capacity
 
-    def _rehearse(self, runner: Runner) -> None:
-        if not self.config.enforce_eager:
-            warmup.capture_graphs(runner, graph_sizes(self.max_sequences, self.max_tokens))
+    def _rehearse(self, runner: Runner, sizes: list[PlanSize]) -> int:
+        """Returns the bytes that a graph takes."""
+        graph_bytes = 0 if self.config.enforce_eager else warmup.capture_graphs(runner, sizes)
         warmup.run_largest_step(runner, self.max_sequences, self.max_tokens, self.max_model_len)
+        return graph_bytes
 
-    def _capacity(self, kv: PagedKV, budget: MemoryBudget) -> Capacity:
-        pages = self.config.num_gpu_blocks_override or budget.cache_bytes() // kv.page_bytes
+    def _capacity(self, kv: PagedKV, budget: MemoryBudget, set_aside: int = 0) -> Capacity:
+        pages = self.config.num_gpu_blocks_override or max(budget.cache_bytes() - set_aside, 0) // kv.page_bytes
         pages = smallest(self.group, pages, self.platform.device)  # stages may differ in their layers
         tokens = pages * kv.page_size
         if tokens == 0:

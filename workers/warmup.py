@@ -54,18 +54,23 @@ def _capture_stream() -> torch.cuda.Stream:
 
 
 @torch.inference_mode()
-def capture_graphs(runner: Runner, sizes: list[PlanSize]) -> None:
+def capture_graphs(runner: Runner, sizes: list[PlanSize]) -> int:
+    """Returns the bytes that a graph takes, beside the work space that they share."""
     embedding, short_model = runner.model.embedding, runner.model.one_of_each()
-    graphs = Graphs(sizes, embedding.new_empty(max(sizes).tokens, embedding.shape[1]))
+    graphs, free = Graphs(sizes, embedding.new_empty(max(sizes).tokens, embedding.shape[1])), []
+    largest_first = sorted(sizes, reverse=True)  # so that the others fit in its memory
     torch.cuda.synchronize()
     with torch.cuda.stream(_capture_stream()):
-        for size in sorted(sizes, reverse=True):  # largest first, so that the others fit in its memory
-            runner.run_eagerly(short_model, NO_WORK, size, fixed_shape=True)  # cuBLAS and NCCL set up on first use
+        for size in largest_first:  # cuBLAS and NCCL set up on first use
+            runner.run_eagerly(short_model, NO_WORK, size, fixed_shape=True)
+        for size in largest_first:
             arrays = lay_out(NO_WORK, size, runner.table, runner.kv)
             graphs.capture(size, arrays, functools.partial(runner.run_model, runner.model))
+            free.append(torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     runner.graphs = graphs
+    return max(free[0] - free[-1], 0) // max(len(sizes) - 1, 1)
 
 
 def run_largest_step(runner: Runner, max_sequences: int, max_tokens: int, max_model_len: int) -> None:
