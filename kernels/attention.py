@@ -9,6 +9,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moeray.kernels.attention_plan import AttentionPlan, Geometry
+from moeray.kernels.hopper_attention import attend_tiles
 from moeray.kernels.launch import kernel, launch, prefetch, release_next, wait_for_inputs
 from moeray.kernels.platform import platform_of
 from moeray.kernels.tiles import Tiles
@@ -72,7 +73,9 @@ def attend(
             **{name: value for name, value in tiles.items() if name != "programs_each"},
         )  # fmt: skip
 
-    if len(plan.tiles):
+    if len(plan.tiles) and geometry.suits_hopper(platform):
+        attend_tiles(out, queries, cache, page_table, plan.tiles, scale)
+    elif len(plan.tiles):
         run(plan.tiles, out, None, geometry.tiles(platform))
     if len(plan.splits):
         partials = queries.new_empty(len(plan.splits), heads, width, dtype=torch.float32)

@@ -46,10 +46,17 @@ class Geometry(NamedTuple):
     def group(self) -> int:
         return self.heads // self.kv_heads
 
+    def suits_hopper(self, platform: Platform) -> bool:
+        """Whether `hopper_attention` takes the chunks."""
+        shapes_fit = self.width in (64, 128) and self.page_size >= 64 and self.dtype.itemsize == 2
+        return platform.capability == 90 and shapes_fit and not platform.deterministic
+
     def tiles(self, platform: Platform, singles: int = 0) -> Tiles:
         """For chunks; or, given their number, for single tokens, with the `programs_each` processor should get."""
         rows, stages = triton.next_power_of_2(self.group), 3 if self.dtype.itemsize * self.width <= 256 else 1
         tiles = {"BLOCK_N": min(self.page_size, 64), "num_warps": 4, "num_stages": stages}
+        if not singles and self.suits_hopper(platform):
+            return {"BLOCK_M": 128}
         if not singles:
             return tile_table(platform).get("attention", *self, default=tiles | {"BLOCK_M": max(rows, 64)})
         default = tiles | {"BLOCK_M": max(rows, 16), "num_stages": 2 * stages - 1, "programs_each": 3, "PAGES_AHEAD": 1}

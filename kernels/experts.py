@@ -41,4 +41,5 @@ def run_experts(x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrix, do
         return mix_matvec(matvec(x, gate_up, is_gated=True, experts=experts), down, experts, weights)
     count = len(down.values)
     order = permute(experts, count, rows_in_tile(UNEVENNESS * experts.numel() / count, gate_up))
-    return mix(matmul(matmul(x, gate_up, is_gated=True, order=order), down, order=order), experts, weights)
+    inner = matmul(x, gate_up, is_gated=True, order=order)
+    return mix(matmul(inner, down, dtype=x.dtype, order=order), experts, weights)

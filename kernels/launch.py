@@ -62,9 +62,8 @@ def launch(program: triton.JITFunction, grid: tuple[int, ...], out: torch.Tensor
     """
     overlap = platform_of(out.device).overlaps_launches
     compiled = _compiled.get()
-    binary = program.run(
-        out, *args, grid=grid, warmup=compiled is not None, OVERLAP=overlap, launch_pdl=overlap, **options
-    )
+    options |= {"OVERLAP": overlap, "launch_pdl": overlap, "enable_fp_fusion": True}
+    binary = program.run(out, *args, grid=grid, warmup=compiled is not None, **options)
     if compiled is not None:
         compiled.append(binary)
 

@@ -8,15 +8,20 @@ from moeray.kernels.launch import kernel
 from moeray.kernels.matmul import matmul
 from moeray.kernels.matrix import Matrix
 from moeray.kernels.matvec import matvec
-from moeray.kernels.norm import Norm, add_norm, add_norm_reference
+from moeray.kernels.norm import Norm, add_norm_quantize, add_norm_reference
 from moeray.kernels.platform import platform_of
 from moeray.kernels.tiles import tile_table
 
 
 def linear_reference(x: Tensor, matrix: Matrix, is_gated: bool = False, dtype: torch.dtype | None = None) -> Tensor:
-    # oneDNN repacks the weights at each call. For one bf16 row on an EPYC core it read 3 GB/s, and torch's own code 12.
-    with torch.backends.mkldnn.flags(enabled=len(x) > 3, deterministic=None, allow_tf32=None, fp32_precision=None):
-        out = torch.nn.functional.linear(x, matrix.dequantized(x.dtype))
+    weights = matrix.dequantized(x.dtype)
+    if x.is_cpu and len(x) > 2 and x.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        # torch would read the weights again for each row. For 16 rows on an AVX2 core, widening them is 4 times faster.
+        out = torch.cat([part.float() @ x.float().T for part in weights.split(1024)]).T.to(x.dtype).contiguous()
+    else:
+        # oneDNN repacks the weights at each call. For one bf16 row it read 3 GB/s on a core, and torch's own code 12.
+        with torch.backends.mkldnn.flags(enabled=len(x) > 3, deterministic=None, allow_tf32=None, fp32_precision=None):
+            out = torch.nn.functional.linear(x, weights)
     return (swiglu_reference(out) if is_gated else out).to(dtype or x.dtype)
 
 
@@ -63,7 +68,10 @@ def norm_linear(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`add_norm`, then `linear`: (product, normed, new residual). For one token it is one launch."""
     if len(branch) > 1 or platform_of(branch.device).deterministic:
-        normed, summed = add_norm(branch, residual, norm)
+        group = 0 if matrix.scales is None else matrix.block[1]
+        normed, summed, quantized = add_norm_quantize(branch, residual, norm, group)
+        if quantized:
+            return matmul(quantized, matrix, is_gated=is_gated, dtype=dtype or normed.dtype), normed, summed
         return linear(normed, matrix, is_gated, dtype), normed, summed
     normed, summed = torch.empty_like(branch), torch.empty_like(branch)
     out = matvec(branch, matrix, is_gated=is_gated, dtype=dtype, norming=(residual, norm, normed, summed))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moeray.kernels.launch import kernel, launch, release_next, wait_for_inputs
 
-CHUNK = 32  # tokens
+CHUNKS = {32: 4, 256: 8, 1024: 8}  # tokens that a program may take, and its warps
 
 
 class Permutation(NamedTuple):
@@ -45,74 +45,118 @@ def permute_reference(experts: Tensor, count: int, block_size: int) -> Permutati
 def permute(experts: Tensor, count: int, block_size: int) -> Permutation:
     """Groups the slots of `experts` [tokens, top_k] by expert, in blocks of at most `block_size`.
 
-    It is a counting sort over chunks of tokens, with no atomics. A token's experts are distinct.
+    It is a counting sort with no atomics: each program places one expert's slots from one chunk of tokens. A token's
+    experts are distinct.
     """
     out, (tokens, top_k) = _allocate(experts, count, block_size), experts.shape
-    bins, chunks, loads = triton.next_power_of_2(count), triton.cdiv(tokens, CHUNK), None
-    sizes = {"TOP_K": top_k, "BINS": bins, "CHUNK": CHUNK, "num_warps": 8}
-    if chunks > 1:
+    chunk = next((size for size in CHUNKS if tokens <= size), max(CHUNKS))
+    chunks, bins, loads = triton.cdiv(tokens, chunk), max(triton.next_power_of_2(count), 32), None
+    sizes = {"TOP_K": top_k, "BLOCK_K": triton.next_power_of_2(top_k), "BINS": bins, "CHUNK": chunk}
+    if tokens > 256:
         loads = experts.new_empty(chunks, bins)
-        launch(_count, (chunks,), loads, experts, tokens, **sizes)
-    launch(_permute, (chunks,), out.slots, out.blocks, out.block_count, experts, loads, tokens, block_size, **sizes)
+        launch(_count, (chunks,), loads, experts, tokens, **sizes, num_warps=16)
+    launch(_permute, (chunks, count), *out[:3], experts, loads, tokens, block_size, **sizes, num_warps=CHUNKS[chunk])
     return out
 
 
 @triton.jit
-def _slot_table(
-    experts: tl.tensor, tokens: int, TOP_K: tl.constexpr, BINS: tl.constexpr, CHUNK: tl.constexpr
-) -> tl.tensor:
-    """[CHUNK, BINS]: the slot by which each token of this program's chunk chose each expert, or -1."""
-    token = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)[:, None]
-    table = tl.full((CHUNK, BINS), -1, tl.int32)
-    for choice in tl.static_range(TOP_K):
-        slot = token * TOP_K + choice
-        table = tl.where(tl.load(experts + slot, token < tokens, -1) == tl.arange(0, BINS)[None, :], slot, table)
-    return table
+def _choices(
+    experts: tl.tensor, tokens: int, TOP_K: tl.constexpr, BLOCK_K: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tuple:
+    """The slots of this program's chunk, and their experts, both [CHUNK, BLOCK_K]."""
+    token, choice = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)[:, None], tl.arange(0, BLOCK_K)
+    return token * TOP_K + choice, tl.load(experts + token * TOP_K + choice, (token < tokens) & (choice < TOP_K), -1)
+
+
+@triton.jit
+def _loads_of(chosen: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
+    flat = tl.ravel(chosen)
+    return tl.histogram(flat, BINS, flat >= 0)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _count(
     loads: tl.tensor, experts: tl.tensor, tokens: int,
-    TOP_K: tl.constexpr, BINS: tl.constexpr, CHUNK: tl.constexpr, OVERLAP: tl.constexpr,
+    TOP_K: tl.constexpr, BLOCK_K: tl.constexpr, BINS: tl.constexpr, CHUNK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     release_next(OVERLAP)
     wait_for_inputs(OVERLAP)
-    chosen = (_slot_table(experts, tokens, TOP_K, BINS, CHUNK) >= 0).to(tl.int32)
-    tl.store(loads + tl.program_id(0) * BINS + tl.arange(0, BINS), tl.sum(chosen, 0))
+    chosen = _choices(experts, tokens, TOP_K, BLOCK_K, CHUNK)[1]
+    tl.store(loads + tl.program_id(0) * BINS + tl.arange(0, BINS), _loads_of(chosen, BINS))
 
 
 @triton.jit(do_not_specialize=["tokens", "block_size"])
 def _permute(
     slots: tl.tensor, blocks: tl.tensor, block_count: tl.tensor, experts: tl.tensor, loads: tl.tensor, tokens: int,
-    block_size: int, TOP_K: tl.constexpr, BINS: tl.constexpr, CHUNK: tl.constexpr, OVERLAP: tl.constexpr,
+    block_size: int, TOP_K: tl.constexpr, BLOCK_K: tl.constexpr, BINS: tl.constexpr, CHUNK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     release_next(OVERLAP)
-    expert = tl.arange(0, BINS)
+    chunk, expert, bins, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, BINS), tl.arange(0, 32)
     wait_for_inputs(OVERLAP)
-    table = _slot_table(experts, tokens, TOP_K, BINS, CHUNK)
-    chosen = (table >= 0).to(tl.int32)
+    slot, chosen = _choices(experts, tokens, TOP_K, BLOCK_K, CHUNK)
+    earlier = 0
     if loads is None:
-        totals, earlier = tl.sum(chosen, 0), tl.zeros((BINS,), tl.int32)
+        totals = _loads_of(chosen, BINS)
     else:
-        in_all, in_earlier = tl.zeros((CHUNK, BINS), tl.int32), tl.zeros((CHUNK, BINS), tl.int32)
-        for first in range(0, tl.num_programs(0), CHUNK):
-            chunk = first + tl.arange(0, CHUNK)[:, None]
-            load = tl.load(loads + chunk * BINS + expert[None, :], chunk < tl.num_programs(0), 0)
-            in_all, in_earlier = in_all + load, in_earlier + tl.where(chunk < tl.program_id(0), load, 0)
-        totals, earlier = tl.sum(in_all, 0), tl.sum(in_earlier, 0)
-    stops = tl.cumsum(totals)
-    starts = stops - totals
-    tl.store(slots + (starts + earlier)[None, :] + tl.cumsum(chosen, 0) - 1, table, table >= 0)
+        totals = tl.zeros((BINS,), tl.int32)
+        for first in range(0, tl.num_programs(0), 8):
+            other = first + tl.arange(0, 8)[:, None]
+            load = tl.load(loads + other * BINS + bins[None, :], other < tl.num_programs(0), 0)
+            totals += tl.sum(load, 0)
+            earlier += tl.sum(tl.where((other < chunk) & (bins[None, :] == expert), load, 0))
+    start, own = tl.sum(tl.where(bins < expert, totals, 0)), tl.max(tl.where(chosen == expert, slot, -1), 1)
+    tl.store(slots + start + earlier + tl.cumsum((own >= 0).to(tl.int32)) - 1, own, own >= 0)
 
-    if tl.program_id(0) == 0:
-        counts = tl.cdiv(totals, block_size)
-        entries = blocks + 3 * (tl.cumsum(counts) - counts)
-        for block in range(tl.max(counts)):
-            start = starts + block * block_size
-            tl.store(entries + 3 * block, expert, block < counts)
-            tl.store(entries + 3 * block + 1, start, block < counts)
-            tl.store(entries + 3 * block + 2, tl.minimum(start + block_size, stops), block < counts)
-        tl.store(block_count, tl.sum(counts))
+    if chunk == 0:
+        total = tl.sum(tl.where(bins == expert, totals, 0))
+        before, count = tl.sum(tl.where(bins < expert, tl.cdiv(totals, block_size), 0)), tl.cdiv(total, block_size)
+        for first in range(0, count, 32):
+            block = first + lane
+            entries = blocks + 3 * (before + block)
+            tl.store(entries, expert, block < count)
+            tl.store(entries + 1, start + block * block_size, block < count)
+            tl.store(entries + 2, start + tl.minimum((block + 1) * block_size, total), block < count)
+        tl.store(block_count, before + count, expert == tl.num_programs(1) - 1)
+
+
+def gather_reference(x: Tensor, scales: Tensor | None, order: Permutation) -> tuple[Tensor, Tensor | None]:
+    tokens = (order.slots // order.top_k).clamp(0, len(x) - 1)
+    return x[tokens], None if scales is None else scales[tokens]
+
+
+@kernel(gather_reference)
+def gather(x: Tensor, scales: Tensor | None, order: Permutation) -> tuple[Tensor, Tensor | None]:
+    """Each sorted slot's row of x [tokens, width], and of `scales` if given. Rows past the last block are undefined."""
+    count, width, groups = len(order.slots), x.shape[1], 1 if scales is None else scales.shape[1]
+    out, out_scales = x.new_empty(count, width), None if scales is None else scales.new_empty(count, groups)
+    block = triton.next_power_of_2(width)
+    rows = max((16 << 10) // (block * x.itemsize), 1)
+    launch(
+        _gather, (triton.cdiv(count, rows),), out, out_scales, x, scales, *order[:3], count, TOP_K=order.top_k,
+        WIDTH=width, GROUPS=groups, ROWS=rows, BLOCK=block, BLOCK_G=triton.next_power_of_2(groups), num_warps=8,
+    )  # fmt: skip
+    return out, out_scales
+
+
+@triton.jit(do_not_specialize=["count"])
+def _gather(
+    out: tl.tensor, out_scales: tl.tensor, x: tl.tensor, scales: tl.tensor, slots: tl.tensor, blocks: tl.tensor,
+    block_count: tl.tensor, count: int, TOP_K: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_G: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    release_next(OVERLAP)
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column, group = tl.arange(0, BLOCK)[None, :], tl.arange(0, BLOCK_G)[None, :]
+    wait_for_inputs(OVERLAP)
+    token, filled = (tl.load(slots + row, row < count, 0) // TOP_K).to(tl.int64), tl.load(block_count)
+    used = row < tl.load(blocks + 3 * filled - 1, filled > 0, 0)
+    inside = used & (column < WIDTH)
+    values = tl.load(x + token * WIDTH + column, inside, eviction_policy="evict_last")
+    tl.store(out + row * WIDTH + column, values, inside, eviction_policy="evict_first")
+    if scales is not None:
+        inside = used & (group < GROUPS)
+        tl.store(out_scales + row * GROUPS + group, tl.load(scales + token * GROUPS + group, inside), inside)
 
 
 def mix_reference(outputs: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
@@ -123,35 +167,25 @@ def mix_reference(outputs: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
 @kernel(mix_reference)
 def mix(outputs: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
     """Each token's weighted sum of `outputs` [tokens * top_k, width], over its slots that have an expert."""
-    (tokens, top_k), width, block = experts.shape, outputs.shape[1], 1024
-    out = outputs.new_empty(tokens, width)
+    (tokens, top_k), width = experts.shape, outputs.shape[1]
+    out, block = outputs.new_empty(tokens, width), 1024
     launch(
-        _mix,
-        (tokens * triton.cdiv(width, block),),
-        out,
-        outputs,
-        experts,
-        weights,
-        WIDTH=width,
-        TOP_K=top_k,
-        BLOCK=block,
-    )
+        _mix, (tokens * triton.cdiv(width, block),), out, outputs, experts, weights, WIDTH=width, TOP_K=top_k,
+        BLOCK_K=triton.next_power_of_2(top_k), BLOCK=block, maxnreg=80,  # left to 32 registers, it loads in four rounds
+    )  # fmt: skip
     return out
 
 
 @triton.jit
 def _mix(
     out: tl.tensor, outputs: tl.tensor, experts: tl.tensor, weights: tl.tensor,
-    WIDTH: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, TOP_K: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     release_next(OVERLAP)
     blocks = tl.cdiv(WIDTH, BLOCK)
-    token = (tl.program_id(0) // blocks).to(tl.int64)
-    column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    token, choice = (tl.program_id(0) // blocks).to(tl.int64), tl.arange(0, BLOCK_K)[:, None]
+    slot, column = token * TOP_K + choice, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     wait_for_inputs(OVERLAP)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for choice in tl.static_range(TOP_K):
-        slot = token * TOP_K + choice
-        output = tl.load(outputs + slot * WIDTH + column, column < WIDTH, eviction_policy="evict_first")
-        total += tl.where(tl.load(experts + slot) >= 0, output * tl.load(weights + slot), 0.0)
-    tl.store(out + token * WIDTH + column, total, column < WIDTH)
+    parts = tl.load(outputs + slot * WIDTH + column, (choice < TOP_K) & (column < WIDTH), eviction_policy="evict_first")
+    used, weight = tl.load(experts + slot, choice < TOP_K, -1) >= 0, tl.load(weights + slot, choice < TOP_K)
+    tl.store(out + token * WIDTH + column, tl.sum(tl.where(used, parts * weight, 0.0), 0), column < WIDTH)

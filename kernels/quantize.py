@@ -10,15 +10,17 @@ from moeray.kernels.launch import kernel, launch, release_next, wait_for_inputs
 FP8_MAX = tl.constexpr(448.0)
 SMALLEST_RANGE = tl.constexpr(1e-10)  # keeps the scale of an all-zero group positive
 
+Quantized = tuple[Tensor, Tensor]  # values and scales
 
-def quantize_reference(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
+
+def quantize_reference(x: Tensor, group: int) -> Quantized:
     groups = x.float().unflatten(1, (-1, group))
     scales = groups.abs().amax(-1).clamp(min=SMALLEST_RANGE.value) / FP8_MAX.value
     return (groups / scales[..., None]).flatten(1).to(torch.float8_e4m3fn), scales
 
 
 @kernel(quantize_reference)
-def quantize(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor, group: int) -> Quantized:
     """x [rows, width] as e4m3 values and float32 scales [rows, width / group], each group's largest value being 448."""
     values = torch.empty_like(x, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(len(x), x.shape[1] // group, dtype=torch.float32)

@@ -46,5 +46,6 @@ def test_attention_matches_its_reference(dtype, step, shape, spare):
 
 @needs_gpu
 @pytest.mark.parametrize("sequences", [[(1, 32768)], [(2048, 5000), (1, 900)], [(1, 100 + 7 * i) for i in range(200)]])
-def test_tuned_tiles_match_the_reference_at_real_shapes(sequences):
-    check(sequences, Geometry(32, 4, 128, 64, HALF), spare=0)
+@pytest.mark.parametrize("shape", [(32, 4, 128, 64), (9, 3, 64, 128)])
+def test_tuned_tiles_match_the_reference_at_real_shapes(sequences, shape):
+    check(sequences, Geometry(*shape, HALF), spare=2)

@@ -17,6 +17,7 @@ QWEN3_30B = {
     "intermediate_size": 6144, "mlp_only_layers": [1], "vocab_size": 151_936, "dtype": "bfloat16",
 }  # fmt: skip
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}, "mlp_only_layers": []}
+NOT_ON_AMPERE = {"_quantize", "_gather", "_attend_tiles", "_multiply_tiles"}
 
 
 def compiled(capability, config, folder):
@@ -32,5 +33,5 @@ def compiled(capability, config, folder):
 )
 def test_start_up_compiles_every_kernel(capability, configs, tmp_path):
     sources = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
-    launched = set(re.findall(r"\blaunch\(\s*(_\w+),", sources)) - ({"_quantize"} if capability == 80 else set())
+    launched = set(re.findall(r"\blaunch\(\s*(_\w+),", sources)) - (NOT_ON_AMPERE if capability == 80 else set())
     assert set().union(*(compiled(capability, config, tmp_path) for config in configs)) == launched

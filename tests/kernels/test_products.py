@@ -30,6 +30,13 @@ def test_linear_matches_its_reference(tokens, is_gated, kind):
     assert_close(linear(x, matrix, is_gated), linear_reference(x, matrix, is_gated), tolerance)
 
 
+@pytest.mark.parametrize("has_bfloat16", [False, True])
+def test_the_reference_is_right_in_bfloat16_on_any_cpu(monkeypatch, has_bfloat16):
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: has_bfloat16)
+    x, weights = torch.randn(5, 64, device="cpu").bfloat16(), torch.randn(2100, 64, device="cpu").bfloat16()
+    assert_close(linear_reference(x, Matrix(weights)), x.double() @ weights.double().T)
+
+
 @pytest.mark.parametrize("tokens", [1, 3])
 @pytest.mark.parametrize(("is_gated", "kind"), [(False, "full"), (True, "half"), (False, "fp8")])
 def test_norm_linear_matches_its_reference(tokens, is_gated, kind):
@@ -78,7 +85,8 @@ def test_tuned_tiles_match_the_references_at_real_shapes(tokens, kind):
     dtype, block = FORMATS[kind]
     gate_up, down = random_matrix((128, 1536, 2048), dtype, block), random_matrix((128, 2048, 768), dtype, block)
     x = torch.randn(tokens, 2048, dtype=dtype)
-    arguments = x, torch.rand(tokens, 128).topk(8).indices.int(), torch.rand(tokens, 8), gate_up, down
+    experts = torch.rand(tokens, 128).topk(8).indices.int() - 9
+    arguments = x, experts.clamp(min=-1), torch.rand(tokens, 8), gate_up, down
     tolerance = FP8_TOLERANCE if block else TOLERANCES[dtype]
     assert_close(run_experts(*arguments), run_experts_reference(*arguments), tolerance)
     for shape, is_gated in ((5120, 2048), False), ((2048, 4096), False), ((4096, 12288), False), ((24576, 4096), True):

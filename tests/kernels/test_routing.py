@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from moeray.kernels.permute import mix, mix_reference, permute, permute_reference
+from moeray.kernels.permute import gather, gather_reference, mix, mix_reference, permute, permute_reference
 from moeray.kernels.routing import route, route_reference
 from tests.devices import assert_close
 
@@ -21,7 +21,7 @@ def test_any_logits_give_distinct_experts_that_exist(value):
     assert len(set(experts) & set(range(6))) == 3
 
 
-@pytest.mark.parametrize(("tokens", "count"), [(3, 40), (200, 6), (1500, 5)])
+@pytest.mark.parametrize(("tokens", "count"), [(3, 40), (200, 6), (1500, 5), (6000, 5)])
 def test_permute_matches_its_reference(tokens, count):
     experts = torch.rand(tokens, count).topk(3).indices.int() - 1  # some are -1, and the last expert gets nothing
     actual, expected = permute(experts, count, 16), permute_reference(experts, count, 16)
@@ -29,6 +29,15 @@ def test_permute_matches_its_reference(tokens, count):
     assert int(actual.block_count) == blocks
     assert torch.equal(actual.slots[:slots], expected.slots[:slots])
     assert torch.equal(actual.blocks[:blocks], expected.blocks[:blocks])
+
+
+@pytest.mark.parametrize("with_scales", [False, True])
+def test_gather_gives_each_sorted_slot_its_row(dtype, with_scales):
+    experts = torch.rand(37, 6).topk(3).indices.int() - 1
+    arguments = torch.randn(37, 384, dtype=dtype), torch.rand(37, 3) if with_scales else None, permute(experts, 6, 16)
+    used = int((experts >= 0).sum())
+    for actual, expected in zip(gather(*arguments), gather_reference(*arguments), strict=True):
+        assert actual is expected is None or torch.equal(actual[:used], expected[:used])
 
 
 def test_mix_ignores_what_lies_in_unused_slots(dtype):
