@@ -3,11 +3,18 @@
 Starting a process costs more than most cases do, so one pool serves them all.
 """
 
+import contextlib
+import faulthandler
 import multiprocessing
+import os
+import signal
+import time
 import traceback
+import warnings
 from collections import defaultdict, deque
 from multiprocessing.connection import wait
 
+import numpy as np
 import torch
 
 from moeray.cluster.groups import Groups
@@ -18,7 +25,7 @@ from moeray.workers.transfer import upload
 from moeray.workers.worker import Worker
 
 ON_GPU = torch.cuda.is_available()
-PATIENCE = 300  # seconds
+PATIENCE = 60 if ON_GPU else 300  # seconds
 KEPT = []  # NCCL's communicators cannot be destroyed while a graph holds them
 
 
@@ -28,6 +35,7 @@ class Failure(str):
 
 def _answer_calls(pipe):
     torch.set_num_threads(1)
+    faulthandler.register(signal.SIGUSR1)
     while True:
         function, *arguments = pipe.recv()
         try:
@@ -37,19 +45,23 @@ def _answer_calls(pipe):
 
 
 class Pool:
-    def __init__(self):
+    def __init__(self, size=0):
         self.context = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")  # CUDA survives no fork
         self.context.set_forkserver_preload([__name__])
         self.processes, self.pipes = [], []
+        self.grow(size)
 
-    def start(self, function, size, *arguments):
-        """Calls `function(pipe, rank, address, *arguments)` on `size` ranks, which can meet at `address`."""
+    def grow(self, size):
         while len(self.pipes) < size:
             ours, theirs = self.context.Pipe()
             self.processes.append(self.context.Process(target=_answer_calls, args=[theirs], daemon=True))
             self.processes[-1].start()
             self.pipes.append(ours)
             theirs.close()
+
+    def start(self, function, size, *arguments):
+        """Calls `function(pipe, rank, address, *arguments)` on `size` ranks, which can meet at `address`."""
+        self.grow(size)
         self.store, address = rendezvous.open_store("127.0.0.1")
         for rank, pipe in enumerate(self.pipes[:size]):
             pipe.send((function, rank, address if size > 1 else None, *arguments))
@@ -57,8 +69,12 @@ class Pool:
     def receive(self, ranks):
         """The next (rank, message) from any of `ranks`. A failure ends all processes, as the others may be stuck."""
         ready = wait([self.pipes[rank] for rank in ranks], PATIENCE)
+        if not ready:
+            for process in self.processes:
+                os.kill(process.pid, signal.SIGUSR1)
+            time.sleep(1)
         try:
-            message = ready[0].recv() if ready else Failure("the ranks are stuck")
+            message = ready[0].recv() if ready else Failure("the ranks are stuck; stderr has their stacks")
         except EOFError:
             message = Failure("a rank died")
         if isinstance(message, Failure):
@@ -105,7 +121,7 @@ class PipeLink:
 
 
 def _serve(pipe, rank, address, config):
-    """Returns its load, and how many steps it ran in graphs. On a GPU, such a step must not make the host wait."""
+    """Returns its load, how many steps it ran in graphs, and where it waited for the GPU."""
     KEPT.append(worker := Worker(config, rank))
     capacity = worker.load(address)
     runner, replays = worker.runner, []
@@ -115,19 +131,29 @@ def _serve(pipe, rank, address, config):
         replay = runner.graphs.replay
         runner.graphs.replay = lambda size, arrays: replays.append(size) or replay(size, arrays)
     pipe.send(capacity)
-    if ON_GPU:
-        torch.cuda.set_sync_debug_mode("default" if config.enforce_eager else "error")
-    try:
+    with host_waits() as waits, contextlib.suppress(EOFError):
         worker.run(lambda: PipeLink(pipe))
-    except EOFError:
-        if ON_GPU:
-            torch.cuda.set_sync_debug_mode("default")
-            torch.cuda.synchronize()
-    return worker.expert_load.read(), len(replays)
+    return worker.expert_load.read(), len(replays), waits
+
+
+@contextlib.contextmanager
+def host_waits():
+    """Afterwards the list has each line of code that waited for the GPU."""
+    waits = []
+    if not ON_GPU:
+        yield waits
+        return
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        yield waits
+        torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    waits += {f"{each.filename}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message)}
 
 
 class Engine:
-    """with Engine(pool, config) as engine: engine.run(submits). Afterwards it has each rank's `loads` and `replays`."""
+    """A context manager. Afterwards it has each rank's `loads`, `replays` and `waits`."""
 
     def __init__(self, pool, config):
         self.pool, self.config, self.ranks = pool, config, range(config.ranks)
@@ -150,7 +176,7 @@ class Engine:
             rank, message = self.pool.receive(set(self.ranks) - set(ends))
             if isinstance(message, tuple):
                 ends[rank] = message
-        self.loads, self.replays = zip(*(ends[rank] for rank in self.ranks), strict=True)
+        self.loads, self.replays, self.waits = zip(*(ends[rank] for rank in self.ranks), strict=True)
 
     def run(self, submits):
         """Each sequence's updates."""
@@ -169,6 +195,13 @@ class Engine:
                 for update in report.updates:
                     updates[update.id].append(update)
         return [updates[submit.id] for submit in submits]
+
+    def rank_tokens(self, choices):
+        """The first stage's, once its ranks have reported all tokens, each with this many `choices`."""
+        tokens = sum(sum(step.counts) for steps in self.steps for step in steps)
+        while sum(self.scheduler.stats.rank_tokens) < tokens * choices:
+            self._take(*self.pool.receive(self.ranks), None)
+        return np.array(self.scheduler.stats.rank_tokens)[: self.config.ranks // self.config.pipeline_parallel_size]
 
     def _take(self, rank, message, results):
         if isinstance(message, ExpertLoad):

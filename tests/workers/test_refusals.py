@@ -6,9 +6,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from moeray import LLM
 from moeray.config import EngineConfig
 from moeray.errors import StartupError
 from tests.workers.steps import start
+
+BALANCED = {"data_parallel_size": 2, "enable_expert_parallel": True, "enable_eplb": True}
 
 
 @pytest.fixture
@@ -46,6 +49,33 @@ def test_heads_that_do_not_divide_are_refused_with_sizes_that_do(tiny_moe):
     three_ranks = SimpleNamespace(rank=0, size=3, all_gather=lambda x: x[None])
     expected = "4 attention heads do not divide over 3 ranks; use --tensor-parallel-size 1, 2 or 4"
     assert refusal(tiny_moe, three_ranks, tensor_parallel_size=3) == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"data_parallel_size": 0}, "at least 1"),
+        ({"eplb_config": {"step_interval": 5}}, "add --enable-eplb"),
+        (BALANCED | {"enable_expert_parallel": False}, "add --enable-expert-parallel"),
+        (BALANCED | {"data_parallel_size": 1, "pipeline_parallel_size": 2}, "--data-parallel-size"),
+        (BALANCED | {"deterministic": True}, "--enable-eplb .* --deterministic"),
+        (BALANCED | {"eplb_config": {"interval": 5}}, "`interval`.* step_interval"),
+        (BALANCED | {"eplb_config": {"step_interval": 0}}, "step_interval"),
+    ],
+)
+def test_settings_that_do_not_go_together_are_refused_at_once(fields, words):
+    with pytest.raises(StartupError, match=words):
+        LLM("never-read", **fields)
+
+
+def test_a_layout_that_the_model_cannot_have_is_refused(tiny_moe):
+    def world(size):
+        return SimpleNamespace(rank=0, size=size, all_gather=lambda x: x[None], subgroup=lambda members: None)
+
+    assert "3 layers cannot fill 4 stages" in refusal(tiny_moe, world(4), pipeline_parallel_size=4)
+    assert "over 3 ranks; add --enable-expert-parallel" in refusal(tiny_moe, world(3), data_parallel_size=3)
+    dense = {"mlp_only_layers": [0, 1, 2]}
+    assert "no experts to balance" in refusal(tiny_moe, world(2), hf_overrides=dense, **BALANCED)
 
 
 def test_a_context_that_cannot_be_held_is_refused(tiny_moe):

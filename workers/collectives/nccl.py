@@ -33,7 +33,7 @@ class NcclGroup:
         self._nccl = nccl
         self._communicator = nccl.NcclCommunicator(size, bytes.fromhex(store.get("nccl").decode()), rank)
         self._subgroups: dict[tuple[int, ...], NcclGroup] = {}
-        self._beside = torch.cuda.Stream()  # for `send` and `receive`, which may wait long for the peer
+        self._beside = torch.cuda.Stream(priority=-1)  # for `send` and `receive`, which may wait long for the peer
 
     def subgroup(self, members: tuple[int, ...]) -> "NcclGroup":
         if members not in self._subgroups:
