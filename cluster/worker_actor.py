@@ -1,6 +1,7 @@
 """A rank's process. All of its work is on one thread; only `progress` is answered on another."""
 
 import functools
+import gc
 import os
 
 import ray
@@ -16,6 +17,7 @@ CONCURRENCY_GROUPS = {"progress": 1}
 class WorkerActor:
     def __init__(self, config: EngineConfig, rank: int, threads: int) -> None:
         os.environ["OMP_NUM_THREADS"] = str(threads)  # in place of Ray's 1, and before torch is imported
+        gc.disable()  # until it has loaded: full collections slow torch's import
         self._host = ray.util.get_node_ip_address()
         self._worker = create_worker(config, rank)
 
@@ -27,7 +29,11 @@ class WorkerActor:
         return self._worker.open_rendezvous(self._host)
 
     def load(self, rendezvous: tuple[str, int] | None) -> Capacity:
-        return self._worker.load(rendezvous, self._host)
+        capacity = self._worker.load(rendezvous, self._host)
+        gc.collect()
+        gc.freeze()  # or a full collection would stall a step for a tenth of a second
+        gc.enable()
+        return capacity
 
     def run(self, endpoint: Endpoint) -> None:
         self._worker.run(functools.partial(RankLink, endpoint, self._worker.rank))

@@ -26,8 +26,9 @@ CASES = {
     "fp8": {"balanced": BALANCED, "exact_sizes": GROUPS | {"enforce_eager": True}},
 }
 NAMES = [(kind, name) for kind in CASES for name in CASES[kind]]
-# For the median error of a logprob. In any precision a few tokens take another expert, and differ by far more.
-TOLERANCES = {"bf16": 0.1, "fp8": 0.35}
+# For the median error of a logprob: in any precision a few tokens take another expert, and differ by far more.
+# Rounding all activations to FP8 gave 0.09, and swapping two experts' weights 0.32.
+TOLERANCES = {"bf16": 0.05, "fp8": 0.17}
 _draw = random.Random(0)
 SUBMITS = [
     Submit(
