@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from moeray.config import EngineConfig
 
 if TYPE_CHECKING:
+    from moeray.workers.footprint import Footprint
     from moeray.workers.worker import Worker
 
 
@@ -12,3 +13,11 @@ def create_worker(config: EngineConfig, rank: int) -> "Worker":
     from moeray.workers.worker import Worker
 
     return Worker(config, rank)
+
+
+def footprints(config: EngineConfig, capability: int) -> list["Footprint"]:
+    """Of a rank in the first stage and, if there are more, in the last: no other holds as much."""
+    from moeray.workers.footprint import footprint_of
+
+    ranks = {0, config.ranks - config.ranks // config.pipeline_parallel_size}
+    return [footprint_of(config, rank, capability) for rank in sorted(ranks)]

@@ -12,11 +12,12 @@ from moeray.serving.commands.chat import chat
 from moeray.serving.commands.drain import drain
 from moeray.serving.commands.generate import generate
 from moeray.serving.commands.perplexity import perplexity
+from moeray.serving.commands.plan import plan
 from moeray.serving.commands.serve import serve
 from moeray.serving.errors import GenerationError, RequestError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, drain, chat, generate, perplexity, bench):
+for command in (serve, drain, plan, chat, generate, perplexity, bench):
     app.command()(command)
 
 

@@ -60,8 +60,7 @@ class Startup:
 
     def run(self, report: Callable[[Progress], None]) -> tuple[Runner, Capacity]:
         budget = MemoryBudget(self.config, self.platform, self.group)
-        # A dry build refuses what cannot work before any weights are downloaded.
-        model, shard = self._build(replace(self.platform, device=torch.device("meta")), None)
+        model, shard = self.dry_build()
         budget.check_weights(shard.weights.size)
         if self.config.enable_eplb and smallest(self.group, not expert_layers(model), self.platform.device):
             raise StartupError("the model has no experts to balance; leave out --enable-eplb")
@@ -77,6 +76,10 @@ class Startup:
             raise budget.refusal(
                 f"beside the weights there is no room for a step of {self.max_tokens} tokens (--max-num-batched-tokens)"
             ) from error
+
+    def dry_build(self) -> tuple[Decoder, Shard]:
+        """Shapes with no data. It refuses what cannot work before any weights are downloaded."""
+        return self._build(replace(self.platform, device=torch.device("meta")), None)
 
     def build(self, stored: dict | None) -> tuple[Runner, Weights]:
         """A runner whose weights are not yet filled and whose cache has one page."""

@@ -1,0 +1,85 @@
+"""A rank's memory, traffic and time in a step. The constants were fitted on one H100; the links' are assumed."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from moeray.cluster.planning.gpus import GIB, Cluster
+from moeray.config import EngineConfig
+
+if TYPE_CHECKING:
+    from moeray.workers.footprint import Footprint
+
+READING_SHARE, MULTIPLYING_SHARE = 0.95, 0.72  # of the GPU's best rates
+LAYER_SECONDS = 13e-6  # in the kernels that neither stream weights nor multiply much
+PASSES_OVER_SLOTS = 6  # reads and writes of a token's copy for each of its experts
+LOGITS_COPIES, GRAPH_BYTES_EACH_LAYER = 4, 6 << 20
+NODE_LATENCY, NETWORK_LATENCY = 10e-6, 30e-6  # of a collective
+
+
+class Load(NamedTuple):
+    """One group's part of a step: sequences that compute their last `each` tokens of `length`."""
+
+    sequences: float
+    each: int
+    length: int
+
+    @property
+    def tokens(self) -> float:
+        return self.sequences * self.each
+
+
+class Traffic(NamedTuple):
+    """What one rank sends in a step."""
+
+    bytes: float
+    seconds: float
+
+
+def kv_tokens(rank: "Footprint", config: EngineConfig, cluster: Cluster) -> int:
+    """For one group. As at start-up: what the weights and the largest step leave of the share that may be used."""
+    total = cluster.gpu.gibibytes * GIB
+    allowed = min(total * config.gpu_memory_utilization, total - 1.5 * GIB)
+    slots = rank.step_tokens * config.data_parallel_size * rank.experts.top_k
+    activations = rank.step_tokens * (4 * rank.hidden + 3 * rank.query_width + 2 * rank.dense_inner)
+    activations += slots * (rank.hidden + rank.experts.inner)
+    tables = 4 * rank.step_sequences * (LOGITS_COPIES * rank.vocab + rank.context)
+    left = allowed - rank.weight_bytes - activations * rank.itemsize - tables - GRAPH_BYTES_EACH_LAYER * rank.layers
+    return max(int(left // (rank.token_bytes * config.block_size)), 0) * config.block_size
+
+
+def traffic(rank: "Footprint", load: Load, config: EngineConfig, cluster: Cluster) -> Traffic:
+    tensor, stage = config.tensor_parallel_size, config.tensor_parallel_size * config.data_parallel_size
+    row, experts = rank.hidden * rank.itemsize, rank.experts
+    gather = (tensor - 1) / tensor * load.tokens * row
+    dispatching = experts.layers if experts.message_bytes else 0
+    # (collectives, the ranks that each spans, the bytes that a rank sends in each)
+    parts = [(2 * rank.layers - dispatching, tensor, 2 * gather), (dispatching, tensor, gather)]
+    receivers = stage - 1.0
+    if load.each > 1:  # large steps send a token only to the ranks that hold its experts
+        receivers *= 1 - (1 - 1 / stage) ** experts.top_k
+    parts += [(dispatching, stage, receivers * load.tokens / tensor * size) for size in (experts.message_bytes, row)]
+    if config.pipeline_parallel_size > 1:
+        parts.append((1, config.ranks, load.tokens * row))
+
+    def seconds(span: int, size: float) -> float:
+        if span <= cluster.each_node:
+            return NODE_LATENCY + size / (max(cluster.gpu.link_gigabytes, 1) * 1e9)
+        return NETWORK_LATENCY + size / (cluster.network_gigabits / 8 * 1e9)
+
+    used = [(count, span, size) for count, span, size in parts if span > 1]
+    return Traffic(sum(n * size for n, _, size in used), sum(n * seconds(span, size) for n, span, size in used))
+
+
+def step_seconds(rank: "Footprint", load: Load, busy_groups: int, config: EngineConfig, cluster: Cluster) -> float:
+    """Through one stage. Routing is taken to be even, so a step of few tokens reads few experts."""
+    experts, gpu = rank.experts, cluster.gpu
+    share = experts.top_k / experts.total
+    routed = load.tokens * busy_groups
+    read = (
+        rank.dense_bytes + experts.bytes * (1 - (1 - share) ** routed) + load.sequences * load.length * rank.token_bytes
+    )
+    products = 2 * (load.tokens * rank.dense_weights + routed * share * experts.weights) / (2 if rank.is_fp8 else 1)
+    attention = 4 * load.tokens * (load.length - (load.each - 1) / 2) * rank.query_width * rank.layers
+    own_slots = routed * experts.top_k / (config.ranks // config.pipeline_parallel_size if experts.message_bytes else 1)
+    sorting = PASSES_OVER_SLOTS * experts.layers * own_slots * rank.hidden * rank.itemsize
+    work = max(read / gpu.bandwidth / READING_SHARE, (products + attention) / gpu.operations / MULTIPLYING_SHARE)
+    return work + sorting / gpu.bandwidth + rank.layers * LAYER_SECONDS + traffic(rank, load, config, cluster).seconds

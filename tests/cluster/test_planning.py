@@ -1,0 +1,89 @@
+import json
+import os
+import shlex
+
+import pytest
+import torch
+import transformers
+import typer.main
+from typer.testing import CliRunner
+
+from moeray.cluster.planning.automatic import local_gpu
+from moeray.cluster.planning.gpus import read_gpus
+from moeray.errors import StartupError
+from moeray.serving.cli import app
+
+# Mixtral-8x7B's shapes are the config class's defaults: 87 GiB in 16 bits.
+MIXTRAL = transformers.MixtralConfig(dtype="bfloat16", max_position_embeddings=32_768)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("a model; with $odd name")
+    MIXTRAL.save_pretrained(folder)
+    return str(folder)
+
+
+def plan(*words):
+    return CliRunner().invoke(app, ["plan", *words], catch_exceptions=False).stdout
+
+
+def sizes(layout):
+    return tuple(layout[f"{kind}_parallel_size"] for kind in ("tensor", "data", "pipeline"))
+
+
+def test_the_weights_are_those_that_transformers_counts(model):
+    with torch.device("meta"):
+        expected = 2 * transformers.AutoModelForCausalLM.from_config(MIXTRAL).num_parameters()
+    [layout] = json.loads(plan(model, "--gpus", "H200", "--json"))
+    assert layout["weight_bytes"] == expected and layout["sent_bytes"] == 0
+    token_bytes = 32 * 2 * 8 * 128 * 2
+    assert 0.9 < layout["kv_tokens"] * token_bytes / (0.92 * 139.8 * 2**30 - expected) < 1
+
+
+def test_the_first_layout_takes_the_fewest_gpus_and_every_command_is_one_that_serve_takes(model):
+    flags = ["--gpus", "8xH100", "--gpus-per-node", "4", "--no-enable-prefix-caching", "--hf-overrides", '{"a": "b c"}']
+    first, *others = json.loads(plan(model, *flags, "--json"))
+    assert sizes(first) == (2, 1, 1) and "--num-engines 4" in first["command"]
+    assert {(4, 1, 2), (1, 8, 1)} <= set(map(sizes, others))
+    serve = typer.main.get_command(app).commands["serve"]
+    for layout in first, *others:
+        given = serve.make_context("serve", shlex.split(layout["command"])[2:]).params
+        assert sizes(given) == sizes(layout) and sizes(layout)[0] <= 4
+        assert (given["model"], given["hf_overrides"], given["enable_prefix_caching"]) == (model, {"a": "b c"}, False)
+
+
+def test_a_tensor_parallel_step_sends_two_ring_all_reduces_a_layer(model):
+    [layout] = json.loads(plan(model, "--gpus", "4xH100", "-tp", "4", "--json"))
+    assert layout["sent_bytes"] == 32 * 2 * (2 * 3 / 4) * 32 * 4096 * 2
+
+
+def test_a_size_that_heads_do_not_divide_over_gets_stages_and_an_unknown_gpu_no_speed(model):
+    text = plan(model, "--gpus", "3x48GiB", "--gpu-memory-utilization", "0.8")
+    assert "--pipeline-parallel-size 3" in text and " ?" in text and "estimates" in text
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["2xL4"], "does not fit 2 x L4"),
+        (["8xH1000"], "H200"),
+        (["0xH100"], "8xH100"),
+        (["H100", "-tp", "2"], "2 ranks"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_cause(model, words, cause):
+    with pytest.raises(StartupError, match=cause):
+        plan(model, "--gpus", *words)
+
+
+def test_gpus_are_named_as_people_write_them():
+    assert read_gpus("4 x a100-80gb") == read_gpus("4xA100") != read_gpus("4xA100-40GB")
+
+
+def test_the_driver_tells_which_gpu_a_node_has(tmp_path, monkeypatch):
+    lines = "NVIDIA H100 80GB HBM3, 81559, 480, 9.0\nNVIDIA A100-SXM4-40GB, 40960, [N/A], 8.0"
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{lines}'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    assert local_gpu()[1:3] == (40, 80)

@@ -1,0 +1,85 @@
+"""What one rank would hold, read and send, from a dry build of the model that needs no weights and no GPU."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from moeray.config import EngineConfig
+from moeray.kernels.platform import Platform
+from moeray.workers.layers.mlp import MLP
+from moeray.workers.layers.moe import expert_layers
+from moeray.workers.startup import Startup
+
+
+class Experts(NamedTuple):
+    """A rank's part of the routed experts."""
+
+    layers: int = 0
+    total: int = 1  # in a layer, over all ranks
+    top_k: int = 0
+    bytes: int = 0  # in all of its layers, as is the next
+    weights: int = 0
+    inner: int = 0
+    message_bytes: int = 0  # for a dispatched token, or 0 if tokens stay where they are
+
+
+class Footprint(NamedTuple):
+    context: int
+    step_tokens: int
+    step_sequences: int
+    layers: int
+    hidden: int
+    vocab: int
+    itemsize: int  # of activations
+    is_fp8: bool
+    weight_bytes: int
+    dense_bytes: int  # that every step reads
+    dense_weights: int  # that every token meets
+    dense_inner: int
+    query_width: int  # of a layer
+    token_bytes: int  # of KV, in all layers
+    experts: Experts
+
+
+class _Absent(NamedTuple):
+    """A group whose other ranks do not exist: a dry build asks only for its place."""
+
+    rank: int
+    size: int
+
+    def subgroup(self, members: tuple[int, ...]) -> "_Absent":
+        return _Absent(members.index(self.rank), len(members))
+
+
+def footprint_of(config: EngineConfig, rank: int, capability: int) -> Footprint:
+    """Raises the `StartupError` that this rank would, on a GPU of that compute capability."""
+    world: Any = _Absent(rank, config.ranks)
+    startup = Startup(config, Platform(torch.device("cuda"), "GPU", True, capability=capability), world)
+    model, shard = startup.dry_build()
+    mixtures, experts, geometry = expert_layers(model), Experts(), shard.kv.layers[0].geometry
+    if mixtures:
+        stacks, first = [stack.values for layer in mixtures for stack in (layer.gate_up, layer.down)], mixtures[0]
+        experts = Experts(
+            len(mixtures), first.slots.experts, first.top_k, sum(stack.nbytes for stack in stacks),
+            sum(stack.numel() for stack in stacks), first.down.values.shape[-1], first.format.size * first.dispatches,
+        )  # fmt: skip
+    tables = [tensor for name, tensor in shard.weights.tensors.items() if "embed_tokens" in name or "lm_head" in name]
+    return Footprint(
+        context=startup.max_model_len,
+        step_tokens=startup.max_tokens,
+        step_sequences=startup.max_sequences,
+        layers=len(shard.kv.layers),
+        hidden=startup.model_config.hidden_size,
+        vocab=model.vocab_size,
+        itemsize=startup.dtype.itemsize,
+        is_fp8=startup.fp8_block is not None,
+        weight_bytes=shard.weights.size,
+        dense_bytes=shard.weights.size - experts.bytes - sum(t.nbytes for t in tables) + model.head.values.nbytes,
+        dense_weights=sum(map(torch.numel, shard.weights.tensors.values()))
+        - experts.weights
+        - sum(map(torch.numel, tables)),
+        dense_inner=max((layer.down.values.shape[1] for layer, _ in model.layers if isinstance(layer, MLP)), default=0),
+        query_width=geometry.heads * geometry.width,
+        token_bytes=shard.kv.page_bytes // shard.kv.page_size,
+        experts=experts,
+    )
