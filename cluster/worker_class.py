@@ -6,6 +6,7 @@ from moeray.config import EngineConfig
 
 if TYPE_CHECKING:
     from moeray.workers.footprint import Footprint
+    from moeray.workers.probe import Probe
     from moeray.workers.worker import Worker
 
 
@@ -21,3 +22,9 @@ def footprints(config: EngineConfig, capability: int) -> list["Footprint"]:
 
     ranks = {0, config.ranks - config.ranks // config.pipeline_parallel_size}
     return [footprint_of(config, rank, capability) for rank in sorted(ranks)]
+
+
+def create_probe(config: EngineConfig, rank: int, host: str) -> "Probe":
+    from moeray.workers.probe import Probe
+
+    return Probe(config, rank, host)
