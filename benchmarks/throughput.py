@@ -1,4 +1,4 @@
-"""Usage: python -m benchmarks.throughput MODEL [--workloads NAME...] [--repeats N]
+"""Usage: python -m benchmarks.throughput MODEL [--workloads NAME...] [--repeats N] [--deterministic]
 
 Runs the workloads on moeray, on one GPU, with random weights at MODEL's shapes. Prints a line of JSON for each.
 """
@@ -39,6 +39,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--deterministic", action="store_true")
     arguments, started = parser.parse_args(), time.perf_counter()
 
     import triton
@@ -52,7 +53,7 @@ def main() -> None:
     ):
         runners: list[Runner] = []
         llm = LLM(
-            arguments.model, **SETTINGS,
+            arguments.model, **SETTINGS, deterministic=arguments.deterministic,
             on_progress=lambda progress: stages.setdefault(progress.stage, round(time.perf_counter() - started, 1)),
         )  # fmt: skip
     capacity, start_seconds = llm.capacity, round(time.perf_counter() - started, 1)
