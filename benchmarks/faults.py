@@ -179,7 +179,7 @@ class Injector:
             node.link(up=True)
 
         if fault == "kill a node":
-            cluster.add().wait()
+            cluster.add()
         yield cut if fault == "cut a link" else lambda: cluster.remove(node)
 
 

@@ -40,8 +40,6 @@ def shell(script, *prefix):
 
 
 class Node:
-    """Begins to start when made."""
-
     def __init__(self, number, folder, flags):
         self.address, self._port = f"{SUBNET}.{number}", f"port{number}"
         self.folder = folder / f"node{number}"
@@ -55,11 +53,8 @@ class Node:
         shell(f"{network}; mount --bind {self.folder} {folder}/ray", *self.prefix)
         start = [BIN / "ray", "start", "--node-ip-address", self.address, "--object-store-memory", 80 << 20, *flags]
         with open(self.folder / "start.log", "wb") as log:
-            self._starting = subprocess.Popen([*self.prefix, *map(str, start)], stdout=log, stderr=log)
-
-    def wait(self):
-        assert self._starting.wait() == 0, (self.folder / "start.log").read_text()
-        return self
+            status = subprocess.call([*self.prefix, *map(str, start)], stdout=log, stderr=log)
+        assert status == 0, (self.folder / "start.log").read_text()
 
     def run(self, *command):
         """Returns its output."""
@@ -105,15 +100,17 @@ class Cluster:
             RAY_AUTH_TOKEN=secrets.token_hex(32),
             RAY_USAGE_STATS_ENABLED="0",
             RAY_enable_worker_prestart="0",
+            RAY_raylet_start_wait_time_s="180",  # for a busy machine
             PYTHONPATH=os.pathsep.join(map(os.path.abspath, sys.path)),
         )
         shell(f"ip link set lo up; ip link add bridge0 up type bridge; ip address add {SUBNET}.1/24 dev bridge0")
         flags = ["--head", "--num-cpus", 0, "--include-dashboard", dashboard]
-        self.head = Node(next(self._numbers), self._folder, flags).wait()
+        flags += ["--system-config", '{"enable_metrics_collection": false}']
+        self.head = Node(next(self._numbers), self._folder, flags)
         self.address = f"{self.head.address}:6379"
         self.workers = []
-        for node in [self.add() for _ in range(workers)]:
-            node.wait()
+        for _ in range(workers):
+            self.add()
 
     def __enter__(self):
         return self
