@@ -11,10 +11,10 @@ from ray.exceptions import ActorDiedError, RayError
 
 from moeray.cluster.channel import Endpoint, RouterLink
 from moeray.cluster.client import EngineClient
-from moeray.cluster.status import News, Status
+from moeray.cluster.status import EngineStatus, News, Status
 from moeray.cluster.totals import Sums, Tally
 from moeray.errors import StartupError
-from moeray.messages import Capacity, Progress
+from moeray.messages import Progress
 
 logger = logging.getLogger(__name__)
 
@@ -53,32 +53,33 @@ async def attach(
     on_progress: Callable[[Progress], None] = lambda progress: None,
     on_close: Callable[[], None] = lambda: None,
 ) -> EngineClient:
-    """Waits for an engine to load, and returns a client that is ready. Raises `StartupError` if none can load."""
-
-    async def look() -> Capacity | None:
-        status = await supervisor.status()
+    """Waits for an engine's first load, or raises `StartupError`. The client is ready if an engine is."""
+    while not (status := await supervisor.status()).capacity:
         if status.failure:
             raise StartupError(status.failure)
         on_progress(status.progress)
-        return status.capacity
+        await asyncio.sleep(POLL_SECONDS)
 
     def close() -> None:
         following.cancel()
         on_close()
 
-    while not (capacity := await look()):
-        await asyncio.sleep(POLL_SECONDS)
-    client = EngineClient(capacity, close)
+    client = EngineClient(status.capacity, close)
     client.tally = supervisor.tally
+    client.follow(status)
     following = asyncio.create_task(follow(supervisor, client))
     try:
-        while not client.ready:
-            await look()
+        while not client.ready and not client.refusal and any(map(takes_sequences, status.engines.values())):
             await asyncio.sleep(POLL_SECONDS / 4)
+            status = await supervisor.status()
     except BaseException:
         following.cancel()
         raise
     return client
+
+
+def takes_sequences(engine: EngineStatus) -> bool:
+    return engine.endpoint is not None and not engine.draining
 
 
 async def follow(supervisor: SupervisorLink, client: EngineClient) -> None:

@@ -221,6 +221,7 @@ class EngineClient:
         journal, self._status = self._journal, status
         if status.failure:
             return self.disconnect(first_line(status.failure))
+        self._failure = None
         runs = {engine.run: engine for engine in status.engines.values() if engine.endpoint}
         for line in list(journal.lines.values()):
             if line.run in runs:

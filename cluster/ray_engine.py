@@ -146,7 +146,7 @@ def find_supervisors(server: str | None = None) -> list[Any]:
     """Those of the server with this name that a command started, or all of the cluster's."""
     import ray
 
-    pattern = f"{re.escape(server) + '/' if server else '.*'}{SUPERVISOR}[0-9]+"
+    pattern = f"{'.*' if server is None else re.escape(server) + '/'}{SUPERVISOR}[0-9]+"
     found = []
     for actor in ray.util.list_named_actors(all_namespaces=True):
         if isinstance(actor, dict) and re.fullmatch(pattern, actor["name"]):

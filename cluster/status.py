@@ -33,6 +33,7 @@ class Court(NamedTuple):
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):
     engines: dict[str, EngineStatus] = {}  # by name: "0", "1" and so on, which later engines reuse
+    capacity: Capacity | None = None  # of some engine, once any has loaded
     failure: str | None = None  # while no engine can start
     recoveries: int = 0
     court: Court | None = None
@@ -40,11 +41,6 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     drain: bool = False
     placed: list[Placed] = []  # by other routers, since its `cursor`
     cursor: int = 0
-
-    @property
-    def capacity(self) -> Capacity | None:
-        """That of some engine, if any has loaded."""
-        return next((engine.capacity for engine in self.engines.values() if engine.capacity), None)
 
     @property
     def progress(self) -> Progress:

@@ -21,6 +21,7 @@ from moeray.cluster.scaling import Autoscaler, Scaling
 from moeray.cluster.status import EngineStatus, News, Status
 from moeray.cluster.totals import Sums, Tally, Totals
 from moeray.config import EngineConfig
+from moeray.messages import Capacity
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +63,7 @@ class Supervisor:
         self._slots: dict[str, Slot] = {}
         self._roster, self._totals = Roster(), Totals()
         self._recoveries = 0
+        self._capacity: Capacity | None = None
         self._leaving: dict[str, float] = {}  # nodes that are drained, and until when
         self._failure: str | None = None
         self._life = asyncio.get_running_loop().create_task(self._live())
@@ -70,8 +72,10 @@ class Supervisor:
         placed = self._roster.hear(news) if news else []
         engines = {name: self._status_of(slot) for name, slot in self._slots.items()}
         failures = [engine.failure for engine in engines.values()]
+        self._capacity = next((engine.capacity for engine in engines.values() if engine.capacity), self._capacity)
         return Status(
             engines=engines,
+            capacity=self._capacity,
             failure=self._failure or (failures[0] if failures and all(failures) else None),
             recoveries=self._recoveries,
             court=self._roster.court(engines),

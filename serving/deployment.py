@@ -1,7 +1,7 @@
 """The router as a Ray Serve deployment.
 
 Serve places the replicas, watches them and restarts them. Given a port, clients reach them on sockets of their own:
-Serve's proxy takes more CPU than all the rest of a router. docs/serve.md has the figures.
+Serve's proxy would relay every token through one more process.
 """
 
 import asyncio
@@ -64,7 +64,7 @@ class Router:
     async def __init__(  # type: ignore[misc]  # Serve awaits it
         self, config: ServerConfig, supervisors: list[SupervisorLink], store: SharedStore
     ) -> None:
-        """Returns when every model can produce a token."""
+        """Returns when every model has loaded."""
         confine_replica_port()
         self.drain_seconds = config.drain_seconds
         self._front = Front()
@@ -78,8 +78,8 @@ class Router:
         self._serving: asyncio.Task[None] | None = None
         if config.require_api_key and not config.models[0].settings.api_key:
             raise StartupError(f"require_api_key is set, and {os.uname().nodename} has no MOERAY_API_KEY; set it there")
-        if config.port is not None:
-            self._serving = asyncio.create_task(self._server.serve([listen(config.host, config.port, shared=True)]))
+        if not all([(await supervisor.status()).capacity for supervisor in supervisors]):
+            self._listen(config)  # for the probes; a later router would take requests from those that can answer
         self._engines = await asyncio.gather(*map(attach, supervisors))
         models = [
             (model.engine, model.settings, engine) for model, engine in zip(config.models, self._engines, strict=True)
@@ -87,7 +87,12 @@ class Router:
         app = await asyncio.to_thread(create_models_app, models, store)
         await self._lifespan.enter_async_context(app.router.lifespan_context(app))
         self._front.app = app
+        self._listen(config)
         gc.freeze()  # a full collection over all that Serve imports would stall every stream
+
+    def _listen(self, config: ServerConfig) -> None:
+        if config.port is not None and self._serving is None:
+            self._serving = asyncio.create_task(self._server.serve([listen(config.host, config.port, shared=True)]))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._front

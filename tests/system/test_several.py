@@ -48,7 +48,7 @@ def test_killed_router_ends_its_own_streams_alone_and_sigterm_drains_every_route
         server.processes("ray::ServeReplica")[0].kill()
         wait_for(lambda: health(server) == 200 and metric(server, "vllm:num_requests_running") == kept)
         while len(holders()) < 2 or not all(holders()):  # until its successor has a stream too
-            with contextlib.suppress(AssertionError), contextlib.ExitStack() as trial:  # a 503 while it starts
+            with contextlib.ExitStack() as trial:
                 events = trial.enter_context(endless_stream(server))
                 if len(holders()) == 2 and all(holders()):
                     stack.enter_context(trial.pop_all())
