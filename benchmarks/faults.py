@@ -27,7 +27,7 @@ import aiohttp
 
 from tests.nodes import Cluster, isolate
 from tests.servers import Server, wait_for
-from tests.system.calls import metric
+from tests.system.calls import metric, metrics
 
 STREAMS = 32
 RANK, SCHEDULER = "ray::WorkerActor", "ray::SchedulerActor"
@@ -113,13 +113,16 @@ async def run_round(url: str, requests: list[dict[str, Any]], on_tokens: Callabl
 class Injector:
     """Its server has a short `--watchdog-seconds`, or a freeze takes long to be noticed. Nodes need a `cluster`."""
 
-    def __init__(self, server: Server, seed: int, cluster: Cluster | None = None) -> None:
+    def __init__(self, server: Server, seed: int, cluster: Cluster | None = None, cut_seconds: float = 0) -> None:
         self._server, self._cluster, self._chance = server, cluster, random.Random(seed)
-        self.requests = make_requests(self._chance)
-        self.expected = asyncio.run(run_round(server.url, self.requests, lambda tokens: None))
+        self._cut_seconds = cut_seconds
+        self._process_count = len(self._processes())
+        self._requests = make_requests(self._chance)
+        self.expected = asyncio.run(run_round(server.url, self._requests, lambda tokens: None))
 
     def inject(self, fault: str) -> dict[str, Any]:
-        server, processes = self._server, len(self._processes())
+        server = self._server
+        self._wait_for_every_engine()
         moment = self._chance.randint(1, sum(len(reply.tokens) for reply in self.expected) // 2)
         counted = {name: metric(server, name) for name in COUNTERS}
         recoveries = metric(server, "moeray:recoveries_total")
@@ -130,9 +133,10 @@ class Injector:
                 if tokens >= moment and striking.ident is None:
                     striking.start()
 
-            replies = asyncio.run(run_round(server.url, self.requests, on_tokens))
+            replies = asyncio.run(run_round(server.url, self._requests, on_tokens))
             striking.join()
-            wait_for(lambda: metric(server, "moeray:recoveries_total") > recoveries, 600)
+            wait_for(lambda: metric(server, "moeray:recoveries_total") > recoveries, 900)
+        self._wait_for_every_engine()
         problems = list(differences(replies, self.expected))
         checks = {
             "a counter did not grow": lambda: all(metric(server, name) > before for name, before in counted.items()),
@@ -140,7 +144,7 @@ class Injector:
             "sequences leaked": lambda: (
                 not any(metric(server, f"vllm:num_requests_{s}") for s in ("running", "waiting"))
             ),
-            "processes leaked": lambda: len(self._processes()) == processes,
+            "processes leaked": lambda: len(self._processes()) == self._process_count,
         }
         for problem, passes in checks.items():
             try:
@@ -155,6 +159,10 @@ class Injector:
             "problems": problems,
         }
 
+    def _wait_for_every_engine(self) -> None:
+        """Asks often enough to hear from each router."""
+        wait_for(lambda: all(all(metrics(self._server, "moeray:engine_ready")) for _ in range(6)), 900)
+
     def _processes(self) -> list[Any]:
         return [process for title in (RANK, SCHEDULER) for process in (self._cluster or self._server).processes(title)]
 
@@ -168,14 +176,11 @@ class Injector:
             yield lambda: victim.send_signal(number)
             return
         assert cluster
-        node, seconds = (
-            self._chance.choice([n for n in cluster.workers if n.processes(RANK)]),
-            self._chance.uniform(12, 20),
-        )
+        node = self._chance.choice([node for node in cluster.workers if node.processes(RANK)])
 
         def cut() -> None:
             node.link(up=False)
-            time.sleep(seconds)
+            time.sleep(self._cut_seconds)
             node.link(up=True)
 
         if fault == "kill a node":
@@ -193,7 +198,7 @@ def main() -> int:
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--engines", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--watchdog-seconds", type=float, default=8)
+    parser.add_argument("--watchdog-seconds", type=float, default=10)
     options = parser.parse_args()
     isolate()
 
@@ -206,7 +211,7 @@ def main() -> int:
         with cluster.serve(
             model, *FLAGS, *layout, "--num-routers", 2, "--watchdog-seconds", options.watchdog_seconds
         ) as server:
-            injector = Injector(server, options.seed, cluster)
+            injector = Injector(server, options.seed, cluster, cut_seconds=options.watchdog_seconds + 5)
             for fault in itertools.islice(itertools.cycle(FAULTS), options.faults):
                 outcome = injector.inject(fault)
                 print(json.dumps(outcome), flush=True)

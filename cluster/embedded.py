@@ -41,6 +41,7 @@ class EmbeddedCluster:
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps every server on 127.0.0.1
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",  # at Ray's 15, any other program on the machine would hold up the tokens
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",
         }

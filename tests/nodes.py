@@ -100,6 +100,7 @@ class Cluster:
             RAY_AUTH_TOKEN=secrets.token_hex(32),
             RAY_USAGE_STATS_ENABLED="0",
             RAY_enable_worker_prestart="0",
+            RAY_worker_niceness="0",
             RAY_raylet_start_wait_time_s="180",  # for a busy machine
             PYTHONPATH=os.pathsep.join(map(os.path.abspath, sys.path)),
         )

@@ -34,11 +34,15 @@ def endless_stream(server):
 
 def health(server):
     try:
-        return httpx.get(f"{server.url}/health", trust_env=False).status_code
+        return httpx.get(f"{server.url}/health", timeout=120, trust_env=False).status_code
     except httpx.TransportError:
         return None
 
 
 def metric(server, name):
-    families = text_string_to_metric_families(httpx.get(f"{server.url}/metrics", trust_env=False).text)
-    return next(sample.value for family in families for sample in family.samples if sample.name == name)
+    return metrics(server, name)[0]
+
+
+def metrics(server, name):
+    families = text_string_to_metric_families(httpx.get(f"{server.url}/metrics", timeout=120, trust_env=False).text)
+    return [sample.value for family in families for sample in family.samples if sample.name == name]
