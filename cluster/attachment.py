@@ -49,33 +49,21 @@ class SupervisorLink:
 
 
 async def attach(
-    supervisor: SupervisorLink,
-    on_progress: Callable[[Progress], None] = lambda progress: None,
-    on_close: Callable[[], None] = lambda: None,
-) -> EngineClient:
-    """Waits for an engine's first load, or raises `StartupError`. The client is ready if an engine is."""
+    client: EngineClient, supervisor: SupervisorLink, on_progress: Callable[[Progress], None] = lambda progress: None
+) -> None:
+    """Waits for an engine's first load, or raises `StartupError`. The client is then ready if an engine is."""
     while not (status := await supervisor.status()).capacity:
         if status.failure:
             raise StartupError(status.failure)
         on_progress(status.progress)
         await asyncio.sleep(POLL_SECONDS)
-
-    def close() -> None:
-        following.cancel()
-        on_close()
-
-    client = EngineClient(status.capacity, close)
-    client.tally = supervisor.tally
+    client.capacity, client.tally = status.capacity, supervisor.tally
     client.follow(status)
     following = asyncio.create_task(follow(supervisor, client))
-    try:
-        while not client.ready and not client.refusal and any(map(takes_sequences, status.engines.values())):
-            await asyncio.sleep(POLL_SECONDS / 4)
-            status = await supervisor.status()
-    except BaseException:
-        following.cancel()
-        raise
-    return client
+    client.on_close.append(following.cancel)
+    while not client.ready and not client.refusal and any(map(takes_sequences, status.engines.values())):
+        await asyncio.sleep(POLL_SECONDS / 10)
+        status = await supervisor.status()
 
 
 def takes_sequences(engine: EngineStatus) -> bool:

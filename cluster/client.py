@@ -83,14 +83,18 @@ class Outbox:
 class EngineClient:
     """Used from one asyncio loop. It outlives its connections, so that engines can come, go away and come back."""
 
-    def __init__(self, capacity: Capacity, on_close: Callable[[], None] = lambda: None) -> None:
-        self.capacity = capacity  # of the engine with the shortest context
+    capacity: Capacity  # of the engine with the shortest context
+
+    def __init__(self, capacity: Capacity | None = None, on_close: Callable[[], None] = lambda: None) -> None:
+        """Without a `capacity`, it must be attached before it is used."""
+        if capacity:
+            self.capacity = capacity
         self.tally: Callable[[Tally], Awaitable[Sums]] | None = None  # the supervisor's, if there is one
         self._id = secrets.token_hex(8)
         self._status = Status()
         self._failure: str | None = "the engine has not started"  # None while one runs or is expected back
         self._draining = False
-        self._on_close: Callable[[], None] | None = on_close
+        self.on_close: list[Callable[[], object]] = [on_close]  # called once, the last first
         self._journal = Journal()
         self._outboxes: dict[str, Outbox] = {}
         self._reported: dict[str, tuple[str, Stats]] = {}  # each engine's latest run, and its figures
@@ -165,9 +169,8 @@ class EngineClient:
     def close(self, cause: str = "the engine was closed") -> None:
         """Ends live sequences with an error, and frees whatever was started for this client."""
         self.disconnect(cause)
-        on_close, self._on_close = self._on_close, None
-        if on_close is not None:
-            on_close()
+        while self.on_close:
+            self.on_close.pop()()
 
     # What a connection calls.
 

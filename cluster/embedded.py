@@ -38,6 +38,7 @@ class EmbeddedCluster:
         (self._folder / "ray_bootstrap_config.yaml").write_text("{}")
         environment = os.environ | {
             "HOME": str(self._folder),
+            "MOERAY_REAL_HOME": str(Path.home()),
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps every server on 127.0.0.1
             "RAY_USAGE_STATS_ENABLED": "0",
@@ -114,7 +115,11 @@ def keep(ranks: int, folder: Path) -> None:
             object_store_memory=80 << 20,  # about the least that Ray takes: no tensor passes through it
             log_to_driver=False,
             _temp_dir=str(folder),
-            _system_config={"enable_metrics_collection": False, "enable_worker_prestart": False},
+            _system_config={
+                "enable_metrics_collection": False,
+                "enable_worker_prestart": False,
+                "preload_python_modules": ["moeray.cluster.real_home"],
+            },
         )
     with contextlib.suppress(BrokenPipeError):
         print(f"{ADDRESS_PREFIX}{ray.get_runtime_context().gcs_address}", flush=True)

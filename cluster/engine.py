@@ -24,13 +24,15 @@ async def start_engine(
 
     on_progress(Progress("Starting Ray"))
     started = contextlib.ExitStack()
+    client = EngineClient(on_close=started.close)
     try:
         embedded = started.enter_context(ray_cluster(ray_address, [config]))
         supervisor = started.enter_context(supervised(config, embedded=embedded))
 
         from moeray.cluster.attachment import SupervisorLink, attach
 
-        return await attach(SupervisorLink(supervisor), on_progress, on_close=started.close)
+        await attach(client, SupervisorLink(supervisor), on_progress)
+        return client
     except BaseException:
-        started.close()
+        client.close()
         raise

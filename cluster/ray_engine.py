@@ -9,7 +9,6 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -32,7 +31,8 @@ def ray_cluster(
 ) -> Iterator[bool]:
     """Connects to the cluster at `address`, or to one started for the `engines`. Yields whether it is that.
 
-    Actors get the environment `variables`. `meanwhile` is work that needs no cluster, and is done while one starts.
+    Actors get the environment `variables` on the first kind, and this process's environment on the second.
+    `meanwhile` is work that needs no cluster, and is done while one starts.
     """
     if (ray := sys.modules.get("ray")) and ray.is_initialized():  # the program has a cluster of its own
         meanwhile()
@@ -49,8 +49,7 @@ def ray_cluster(
             check_fits(engines, visible_gpus())
             meanwhile()
             stack.enter_context(staying_on_loopback())
-            # The cluster has a scratch HOME, and the actors need the caches in the real one.
-            stack.enter_context(connected(cluster.address(), {"HOME": str(Path.home()), **variables}))
+            stack.enter_context(connected(cluster.address(), {}))
             yield True
 
 

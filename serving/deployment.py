@@ -68,7 +68,7 @@ class Router:
         confine_replica_port()
         self.drain_seconds = config.drain_seconds
         self._front = Front()
-        self._engines: list[EngineClient] = []
+        self._engines = [EngineClient() for _ in supervisors]
         self._lifespan = contextlib.AsyncExitStack()
         self._server = uvicorn.Server(
             uvicorn.Config(
@@ -80,11 +80,11 @@ class Router:
             raise StartupError(f"require_api_key is set, and {os.uname().nodename} has no MOERAY_API_KEY; set it there")
         if not all([(await supervisor.status()).capacity for supervisor in supervisors]):
             self._listen(config)  # for the probes; a later router would take requests from those that can answer
-        self._engines = await asyncio.gather(*map(attach, supervisors))
         models = [
             (model.engine, model.settings, engine) for model, engine in zip(config.models, self._engines, strict=True)
         ]
         app = await asyncio.to_thread(create_models_app, models, store)
+        await asyncio.gather(*map(attach, self._engines, supervisors))
         await self._lifespan.enter_async_context(app.router.lifespan_context(app))
         self._front.app = app
         self._listen(config)

@@ -14,11 +14,8 @@ from moeray.cluster.ray_engine import find_supervisors, ray_cluster, supervised,
 from moeray.cluster.status import EngineStatus, Status
 from moeray.errors import StartupError
 from moeray.messages import Capacity, Progress
-from moeray.serving.errors import RequestError
-from moeray.serving.generation.model import ServedModel
-from moeray.serving.generation.request import Chat, Message
 from moeray.serving.listening import local_url, reserve
-from moeray.serving.server_config import ServerConfig, with_absolute_paths
+from moeray.serving.server_config import ModelConfig, ServerConfig, with_absolute_paths
 
 WAITING_SECONDS = 30  # between lines about an engine that waits for the cluster
 
@@ -26,10 +23,11 @@ WAITING_SECONDS = 30  # between lines about an engine that waits for the cluster
 class Server:
     """Ray and Serve take seconds to import, so each is imported only once there is work going on behind it."""
 
-    def __init__(self, name: str, config: ServerConfig, variables: dict[str, str]) -> None:
-        self.name, self._variables = name, variables
+    def __init__(self, name: str, config: ServerConfig, variables: dict[str, str], picks_layout: bool) -> None:
+        self.name, self._variables, self._picks_layout = name, variables, picks_layout
         self.config = replace(config, models=[with_absolute_paths(model) for model in config.models])
         self.can_chat = False
+        self.chosen_flags: list[str] = []  # those of a layout that it picked
         self._supervisors: list[Any] = []
         os.environ.update(variables)
 
@@ -52,6 +50,8 @@ class Server:
                 self._make_way(replacing)
             if port_is_taken:
                 self._reserve_port(stack)
+            if self._picks_layout:
+                self._pick_layout(show)
             for number, model in enumerate(self.config.models):
                 arguments, name = self.config.supervisor_arguments(model), f"{self.name}/{supervisor_name(number)}"
                 self._supervisors.append(stack.enter_context(supervised(*arguments, embedded=embedded, name=name)))
@@ -90,8 +90,17 @@ class Server:
         """What a router would refuse is found now, and not after minutes of loading weights."""
         if self.config.require_api_key and not self.config.models[0].settings.api_key:
             raise StartupError("require_api_key is set, and there is no key; set MOERAY_API_KEY")
-        self.can_chat, *_ = [can_chat(ServedModel(model.engine, model.settings)) for model in self.config.models]
+        self.can_chat, *_ = map(can_chat, self.config.models)
         importlib.import_module("moeray.serving.deployment")
+
+    def _pick_layout(self, show: Callable[[Progress], None]) -> None:
+        from moeray.cluster.planning.automatic import fitted
+        from moeray.cluster.planning.layouts import flags_of
+
+        [model] = self.config.models
+        show(Progress("Choosing a layout"))
+        engine = fitted(model.engine, model.scaling.most)
+        self.config, self.chosen_flags = replace(self.config, models=[replace(model, engine=engine)]), flags_of(engine)
 
     def _reserve_port(self, stack: contextlib.ExitStack) -> None:
         holder = stack.enter_context(reserve(self.config.host, self.config.port or 0))
@@ -151,7 +160,12 @@ def changes(before: EngineStatus | None, engine: EngineStatus) -> Iterator[str]:
         yield "has recovered." if engine.crashed_run else "is ready."
 
 
-def can_chat(model: ServedModel) -> bool:
+def can_chat(config: ModelConfig) -> bool:
+    from moeray.serving.errors import RequestError
+    from moeray.serving.generation.model import ServedModel
+    from moeray.serving.generation.request import Chat, Message
+
+    model = ServedModel(config.engine, config.settings)
     try:
         model.render(Chat(messages=[Message("user", "Hello!")]))
     except RequestError:

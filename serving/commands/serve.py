@@ -19,6 +19,13 @@ from moeray.serving.monitoring.logs import print_as_json
 if TYPE_CHECKING:
     from moeray.serving.server import Server
 
+LAYOUT_FLAGS = {
+    "tensor_parallel_size",
+    "data_parallel_size",
+    "pipeline_parallel_size",
+    "enable_expert_parallel",
+    "gpus_per_rank",
+}
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 FAILURE_SECONDS = 5  # for the router to learn why the engine failed, and to tell its clients
 
@@ -66,8 +73,9 @@ def serve(
         described = read_args({"host": host, "port": port} | file.args, given)
         if described.models[0].settings.log_format == "json":
             print_as_json()
+        name = name if was_given(context, "name") else file.name or name
         with load_progress() as show:
-            server = Server(name if was_given(context, "name") else file.name or name, described, file.variables)
+            server = Server(name, described, file.variables, picks_layout=not (config or LAYOUT_FLAGS & given.keys()))
             capacities = started.enter_context(server.running(ray_address, replace, show))
         try:
             signal.signal(signal.SIGTERM, begin_drain)
@@ -131,5 +139,7 @@ def ready_message(server: "Server", capacities: list[Capacity]) -> str:
             f"  {model.name}: {engines} {model.engine.ranks} x {capacity.device}, with a context of "
             f"{capacity.max_model_len:,} tokens and KV cache for {capacity.pages * capacity.page_size:,}"
         )
+    if server.chosen_flags:
+        lines.append(f"  The layout is the smallest that fits: {' '.join(server.chosen_flags)}")
     curl = f"curl {server.url}/v1/{route}{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
     return "\n".join(lines) + f"\nTry it, and stop it with Ctrl-C:\n\n  {curl}\n"
