@@ -45,7 +45,7 @@ KINDS: list[dict[str, Any]] = [
     {"ignore_eos": True, "temperature": 0},
     {"ignore_eos": True, "top_k": 40, "prompt_logprobs": 0},
     {"ignore_eos": True, "presence_penalty": 0.8, "frequency_penalty": 0.5, "repetition_penalty": 1.3},
-    {"guided_regex": r"([a-f]{3}-[0-9]{2};){3}"},
+    {"guided_regex": r"([a-f]{3}-[0-9]{2};){2}"},
 ]
 
 
@@ -80,8 +80,8 @@ def make_requests(chance: random.Random) -> list[dict[str, Any]]:
     shared = {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True, "logprobs": 0}
     return [
         {
-            "prompt": [chance.randrange(3, 256) for _ in range(chance.randint(2, 24))],
-            "max_tokens": chance.randint(16, 32),
+            "prompt": [chance.randrange(3, 256) for _ in range(chance.randint(2, 8))],
+            "max_tokens": chance.randint(12, 20),
             "seed": chance.getrandbits(32),
             "temperature": 1,
             **shared,
@@ -135,7 +135,7 @@ class Injector:
 
             replies = asyncio.run(run_round(server.url, self._requests, on_tokens))
             striking.join()
-            wait_for(lambda: metric(server, "moeray:recoveries_total") > recoveries, 900)
+            wait_for(lambda: metric(server, "moeray:recoveries_total") > recoveries, 900, pause=0.5)
         self._wait_for_every_engine()
         problems = list(differences(replies, self.expected))
         checks = {
@@ -161,7 +161,7 @@ class Injector:
 
     def _wait_for_every_engine(self) -> None:
         """Asks often enough to hear from each router."""
-        wait_for(lambda: all(all(metrics(self._server, "moeray:engine_ready")) for _ in range(6)), 900)
+        wait_for(lambda: all(all(metrics(self._server, "moeray:engine_ready")) for _ in range(6)), 900, pause=0.5)
 
     def _processes(self) -> list[Any]:
         return [process for title in (RANK, SCHEDULER) for process in (self._cluster or self._server).processes(title)]

@@ -53,8 +53,10 @@ class Node:
         shell(f"{network}; mount --bind {self.folder} {folder}/ray", *self.prefix)
         start = [BIN / "ray", "start", "--node-ip-address", self.address, "--object-store-memory", 80 << 20, *flags]
         with open(self.folder / "start.log", "wb") as log:
-            status = subprocess.call([*self.prefix, *map(str, start)], stdout=log, stderr=log)
-        assert status == 0, (self.folder / "start.log").read_text()
+            command = [*self.prefix, *map(str, start), "--include-log-monitor", "false"]
+            # On a busy machine a raylet can give up on its agent, after a time that has no setting.
+            started = any(subprocess.call(command, stdout=log, stderr=log) == 0 for _ in range(3))
+        assert started, (self.folder / "start.log").read_text()
 
     def run(self, *command):
         """Returns its output."""
@@ -101,7 +103,7 @@ class Cluster:
             RAY_USAGE_STATS_ENABLED="0",
             RAY_enable_worker_prestart="0",
             RAY_worker_niceness="0",
-            RAY_raylet_start_wait_time_s="180",  # for a busy machine
+            RAY_raylet_start_wait_time_s="60",
             PYTHONPATH=os.pathsep.join(map(os.path.abspath, sys.path)),
         )
         shell(f"ip link set lo up; ip link add bridge0 up type bridge; ip address add {SUBNET}.1/24 dev bridge0")

@@ -22,12 +22,12 @@ MOERAY = (sys.executable, "-m", "moeray")
 MARK = "MOERAY_TEST_SERVER"  # inherited by every process that a server starts
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=120, pause=0.1):
     """Returns the first true value of `condition()`. The limit is there only to turn a hang into a failure."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.1)
+        time.sleep(pause)
     return value
 
 

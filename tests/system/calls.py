@@ -8,6 +8,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 # With these flags a tiny model's reply can go on for as long as a test needs it to.
 LONG_CONTEXT = ("--hf-overrides", '{"max_position_embeddings": 32768}', "--max-model-len", "32768")
+# Making a client takes 70 ms. Each call has a connection of its own, and so reaches any router.
+POLLING = httpx.Client(timeout=120, trust_env=False, headers={"Connection": "close"})
 
 
 def complete(url, model, **fields):
@@ -34,7 +36,7 @@ def endless_stream(server):
 
 def health(server):
     try:
-        return httpx.get(f"{server.url}/health", timeout=120, trust_env=False).status_code
+        return POLLING.get(f"{server.url}/health").status_code
     except httpx.TransportError:
         return None
 
@@ -44,5 +46,5 @@ def metric(server, name):
 
 
 def metrics(server, name):
-    families = text_string_to_metric_families(httpx.get(f"{server.url}/metrics", timeout=120, trust_env=False).text)
+    families = text_string_to_metric_families(POLLING.get(f"{server.url}/metrics").text)
     return [sample.value for family in families for sample in family.samples if sample.name == name]
