@@ -64,6 +64,13 @@ def test_wrong_token_is_refused(address, tiny_moe):
     assert "could not join" in server.output
 
 
+def test_actors_of_the_embedded_cluster_have_the_users_home_and_so_its_caches(address):
+    script = "import os, ray, sys; ray.init(sys.argv[1])\n"
+    script += "print(ray.get(ray.remote(lambda: os.getenv('HOME')).remote()))"
+    output = subprocess.run([sys.executable, "-c", script, address], stdout=subprocess.PIPE, text=True, check=True)
+    assert os.environ["HOME"] in output.stdout.splitlines()
+
+
 LLM_SCRIPT = """
 import sys
 from moeray import LLM, SamplingParams
