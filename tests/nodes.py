@@ -24,7 +24,7 @@ BIN = Path(sys.executable).parent
 
 
 def can_isolate():
-    probe = [*UNSHARE, "sh", "-ec", "ip link add bridge0 type bridge; ip link add a type veth peer name b"]
+    probe = [*UNSHARE, "sh", "-ec", "ip link add bridge0 type bridge; ip link add left0 type veth peer name right0"]
     return all(map(shutil.which, ["unshare", "nsenter", "ip"])) and subprocess.run(probe).returncode == 0
 
 
