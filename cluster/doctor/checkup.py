@@ -39,7 +39,8 @@ class Checkup:
         except (EngineFailure, StartupError) as error:
             self.show(Finding("fail", self.check, f"{error}\nThe later checks were not run."))
         finally:
-            await self.probes.close()
+            await self.probes.stop()
+            self.probes.release()
 
     async def _run_checks(self) -> None:
         probes, names = self.probes, node_names()

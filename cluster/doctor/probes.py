@@ -62,13 +62,6 @@ class Probes(EngineActors):
         self.names = [f"rank {rank} on {host}" for rank, host in enumerate(self.hosts)]
         await self._answers("to start", dict(enumerate(map(self._find_process, self.names, self._actors))))
 
-    async def close(self) -> None:
-        for actor in self._actors:
-            ray.kill(actor)
-        await self.logs()  # returns once they have ended: Ray would report the SIGKILL of `stop` as a crash
-        await self.stop()
-        self.release()
-
     async def ask(self, method: str, arguments: dict[int, tuple]) -> list[Any]:
         """Calls a method of `Probe` on some ranks, each with its own arguments."""
         calls = {rank: self._actors[rank].call.remote(method, *own) for rank, own in arguments.items()}

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import sys
 from typing import Annotated, Literal
 
@@ -40,8 +41,8 @@ def doctor(
 
     config = EngineConfig(model="", device=device, gpus_per_rank=gpus_per_rank, data_parallel_size=ranks or 1)
     try:
-        # Ray prints what its actors print.
-        with contextlib.redirect_stdout(sys.stderr), ray_cluster(ray_address, [config]):
+        # Ray prints on stdout what actors do, and reports the ranks as crashed when they are ended.
+        with contextlib.redirect_stdout(io.StringIO()), ray_cluster(ray_address, [config]):
             from moeray.cluster.doctor.checkup import Checkup
 
             asyncio.run(Checkup(config, ranks, timeout, show).run())
