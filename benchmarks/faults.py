@@ -1,4 +1,4 @@
-"""Usage: python -m benchmarks.faults [--faults N] [--engines N] [--seed N] [--watchdog-seconds S]
+"""Usage: python -m benchmarks.faults [--faults N] [--kinds KIND...] [--engines N] [--seed N] [--watchdog-seconds S]
 
 Starts a Ray cluster with a network namespace for each node, and serves a tiny checkpoint with `--deterministic`: each
 engine has its experts on two nodes. It runs rounds of 32 streams, each with one fault at a seeded moment. Every stream
@@ -196,6 +196,7 @@ def differences(replies: list[Reply], expected: list[Reply]) -> Iterator[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--kinds", nargs="+", choices=[*SIGNALS, *FAULTS[3:]], default=FAULTS)
     parser.add_argument("--engines", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--watchdog-seconds", type=float, default=10)
@@ -212,7 +213,7 @@ def main() -> int:
             model, *FLAGS, *layout, "--num-routers", 2, "--watchdog-seconds", options.watchdog_seconds
         ) as server:
             injector = Injector(server, options.seed, cluster, cut_seconds=options.watchdog_seconds + 5)
-            for fault in itertools.islice(itertools.cycle(FAULTS), options.faults):
+            for fault in itertools.islice(itertools.cycle(options.kinds), options.faults):
                 outcome = injector.inject(fault)
                 print(json.dumps(outcome), flush=True)
                 pauses[fault].append(outcome["pause_seconds"])

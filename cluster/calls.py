@@ -25,7 +25,7 @@ async def result(name: str, call: Awaitable[Any]) -> Any:
     except RayTaskError as error:
         if isinstance(error.cause, StartupError):
             raise error.cause from None
-        raise EngineFailure(f"{name} failed: {error.cause!r}\n{error.traceback_str}") from None
+        raise EngineFailure(f"{name} failed: {error.cause!r}\n{error}") from None
     except RayError as error:
         raise EngineFailure(death(name, error)) from None
 

@@ -119,9 +119,8 @@ class Supervisor:
                 self._add()
             while True:
                 await asyncio.sleep(TICK_SECONDS)
-                for slot in self._slots.values():
-                    if slot.life.done():  # which only a fault of ours can cause
-                        slot.life.result()
+                for name in [name for name, slot in self._slots.items() if slot.life.done()]:
+                    await self._replace(name)
                 ready = [slot.restarts.status for slot in self._slots.values() if slot.restarts.status.capacity]
                 loads = [self._roster.load(engine.run) for engine in ready]
                 rows = max((engine.capacity.max_num_seqs for engine in ready if engine.capacity), default=0)
@@ -139,6 +138,14 @@ class Supervisor:
 
         name = next(name for name in map(str, itertools.count()) if name not in self._slots)
         self._slots[name] = Slot(self._config, self._all_engines, count)
+
+    async def _replace(self, name: str) -> None:
+        """After an error that its restarts did not expect. Once the model serves, that must not end other engines."""
+        if self._capacity is None:
+            self._slots[name].life.result()
+        logger.error("Engine %s is being replaced", name, exc_info=self._slots[name].life.exception())
+        await self._slots.pop(name).end()
+        self._add()
 
     async def _retire(self) -> None:
         """One that is not running, or else the least busy. What it has left after the drain goes on elsewhere."""

@@ -106,7 +106,8 @@ class Cluster:
             RAY_raylet_start_wait_time_s="60",
             PYTHONPATH=os.pathsep.join(map(os.path.abspath, sys.path)),
         )
-        shell(f"ip link set lo up; ip link add bridge0 up type bridge; ip address add {SUBNET}.1/24 dev bridge0")
+        shell("ip link set lo up; ip link add bridge0 address 02:00:00:00:00:01 up type bridge")  # or it takes a port's
+        shell(f"ip address add {SUBNET}.1/24 dev bridge0")
         flags = ["--head", "--num-cpus", 0, "--include-dashboard", dashboard]
         flags += ["--system-config", '{"enable_metrics_collection": false}']
         self.head = Node(next(self._numbers), self._folder, flags)

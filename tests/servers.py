@@ -56,7 +56,9 @@ class Server:
             raise
         return self
 
-    def __exit__(self, *exception):
+    def __exit__(self, kind, *exception):
+        if kind:
+            print(f"The server's output:\n{self.output}", file=sys.stderr)
         self.stop()
 
     @property
