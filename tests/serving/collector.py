@@ -1,4 +1,4 @@
-"""An OTLP collector on loopback."""
+"""An OTLP collector."""
 
 import contextlib
 import http.server
@@ -11,7 +11,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otl
 
 
 @contextlib.contextmanager
-def collector(scheme):
+def collector(scheme, host="127.0.0.1"):
     """Yields its URL, and the list that gets the (resource, span) pairs."""
     spans = []
 
@@ -27,6 +27,9 @@ def collector(scheme):
             self.send_response(200)
             self.end_headers()
 
+        def log_message(self, *arguments):
+            pass
+
     class OverGrpc(otlp_grpc.TraceServiceServicer):
         def Export(self, request, context):
             return take(request)
@@ -35,12 +38,12 @@ def collector(scheme):
         if scheme == "grpc":
             server = grpc.server(ThreadPoolExecutor(1))
             otlp_grpc.add_TraceServiceServicer_to_server(OverGrpc(), server)
-            port = server.add_insecure_port("127.0.0.1:0")
+            port = server.add_insecure_port(f"{host}:0")
             server.start()
             stack.callback(server.stop, None)
         else:
-            server = stack.enter_context(http.server.HTTPServer(("127.0.0.1", 0), OverHttp))
+            server = stack.enter_context(http.server.HTTPServer((host, 0), OverHttp))
             port = server.server_port
             threading.Thread(target=server.serve_forever, args=(0.02,)).start()
             stack.callback(server.shutdown)
-        yield f"{scheme}://127.0.0.1:{port}", spans
+        yield f"{scheme}://{host}:{port}", spans
