@@ -1,5 +1,6 @@
 # For a Prometheus on the head node of a Ray cluster:
 #
+#   ln -s ~/.ray/auth_token deploy/monitoring/ray_auth_token
 #   prometheus --config.file deploy/monitoring/prometheus.yaml
 #
 # Ray keeps the list of its live nodes in the file below, so nodes that come and go need no edit here.
@@ -13,6 +14,7 @@ scrape_configs:
   - job_name: moeray
     file_sd_configs: &ray_nodes
       - files: [/tmp/ray/prom_metrics_service_discovery.json]
+        refresh_interval: 15s  # it is a symlink, so Prometheus is not told when it changes
     relabel_configs:
       # The server's --port in place of Ray's own. A node with no router shows as down, which alerts nobody.
       - {source_labels: [__address__], regex: '(.+):\d+', target_label: __address__, replacement: "${1}:8000"}
@@ -25,3 +27,5 @@ scrape_configs:
 
   - job_name: ray  # the nodes' GPUs, memory and actors
     file_sd_configs: *ray_nodes
+    authorization:
+      credentials_file: ray_auth_token  # beside this file

@@ -5,6 +5,7 @@ Each test runs a function of this file as a program, in namespaces of its own.
 
 import contextlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -42,6 +43,7 @@ def prometheus(head):
     with tempfile.TemporaryDirectory() as folder:
         text = (FOLDER / "prometheus.yaml").read_text().replace("/tmp/ray", str(head.folder.parent / "ray"))
         Path(folder, "prometheus.yaml").write_text(text.replace("15s", "3s"))
+        Path(folder, "ray_auth_token").write_text(os.environ["RAY_AUTH_TOKEN"])
         shutil.copy(FOLDER / "rules.yaml", folder)
         flags = [f"--config.file={folder}/prometheus.yaml", f"--storage.tsdb.path={folder}", "--log.level=warn"]
         with subprocess.Popen([*head.prefix, "prometheus", *flags, f"--web.listen-address={address}"]) as process:
