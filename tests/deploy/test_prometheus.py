@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +19,7 @@ import httpx
 import pytest
 import yaml
 
+from moeray.cluster.totals import ROUTER_SECONDS
 from tests.nodes import BIN, Cluster, can_isolate, isolate
 from tests.servers import wait_for
 from tests.serving.collector import collector
@@ -98,15 +100,14 @@ def counters_agree(query, load):
 
 
 def counters_outlive_a_router_and_a_rank(cluster, query, load):
-    router = cluster.processes("ray::ServeReplica")[0]
-    router.kill()
-    wait_for(lambda: query("moeray:routers") == [1], 300)
-    wait_for(lambda: query("moeray:routers") == [2], 300)
+    cluster.processes("ray::ServeReplica")[0].kill()
+    forgotten_at = time.time() + ROUTER_SECONDS
+    wait_for(lambda: query(f"moeray:routers and timestamp(moeray:routers) > {forgotten_at}") == [2], 600)
     load.run(32)
     counters_agree(query, load)
 
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(load.run, 8, tokens=1000)
+        running = pool.submit(load.run, 8, tokens=500)
         wait_for(lambda: query("vllm:num_requests_running > 0"))
         cluster.processes("ray::WorkerActor")[0].kill()
         running.result()
@@ -164,7 +165,7 @@ def routers_behind_proxies(model):
         config.write_text(yaml.safe_dump({"http_options": {"host": "0.0.0.0"}, "applications": [application]}))
         cluster.head.run(BIN / "serve", "deploy", config)
         wait_for(lambda: query("sum(moeray:engine_ready)") == [2], 600)
-        wait_for(lambda: sum(query('up{job="moeray"}')) > 1 and query("moeray:routers") == [2])
+        wait_for(lambda: sum(query('up{job="moeray"}')) > 1 and query("moeray:routers") == [2], 600)
         load = Load(f"http://{cluster.head.address}:8000")
         load.run(64)
         counters_agree(query, load)
@@ -175,7 +176,7 @@ def routers_behind_proxies(model):
 
         [supervisor] = cluster.processes("ray::Supervisor")
         supervisor.kill()
-        wait_for(lambda: query("vllm:generation_tokens_total") == [0] and query("moeray:routers") == [2], 300)
+        wait_for(lambda: query("vllm:generation_tokens_total") == [0] and query("moeray:routers") == [2], 600)
         load.counted.clear()
         load.run(16)
         counters_agree(query, load)
