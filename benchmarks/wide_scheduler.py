@@ -22,7 +22,7 @@ from moeray.cluster.scheduler_actor import SchedulerActor
 from moeray.config import EngineConfig
 from moeray.messages import Capacity, Sampling, Step, StepResult, Submit
 
-WARM_STEPS, STEPS = 200, 600
+WARM_STEPS, STEPS = 200, 300
 
 
 def run_scheduler(pipe: Connection, ranks: int, each: int) -> None:
@@ -45,7 +45,8 @@ def run_router(endpoint: Endpoint, sequences: int) -> None:
         link = RouterLink(endpoint)
         link.send([submit() for _ in range(sequences)])
         async for report in link.reports():
-            link.send([submit() for update in report.updates if update.finish_reason])
+            if submits := [submit() for update in report.updates if update.finish_reason]:
+                link.send(submits)
 
     asyncio.run(main())
 

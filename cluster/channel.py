@@ -136,7 +136,7 @@ class RouterLink:
                     await asyncio.wait([received, lost], return_when=asyncio.FIRST_COMPLETED)
                 if not received.done():
                     return
-                yield decode_report(received.result())
+                yield decode_report(received.result()).unpacked()
         finally:
             self._socket.disable_monitor()
             self._monitor.close(linger=0)

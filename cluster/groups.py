@@ -40,6 +40,8 @@ class Groups:
 
     def schedule(self) -> list[Step] | None:
         """A group with nothing to compute gets an empty step: its ranks' experts still serve the others."""
+        if self.groups[0].has_enough_in_flight():
+            return None
         self._share_queues()
         planned = [group.schedule() for group in self.groups]
         if not any(planned):
@@ -63,8 +65,7 @@ class Groups:
                     group.cancel(router, order.id)
             elif self.groups[0].accepts(router, order):
                 sequence = Sequence(router, order, self._page_size)
-                chosen = min(self.groups, key=lambda group: SEQUENCE_TOKENS * group.load - group.cached(sequence))
-                chosen.enqueue(sequence)
+                (chosen := self._choose(sequence)).enqueue(sequence)
                 if order.sampling.compile_only:  # the request that follows a probe may go to any group
                     for group in set(self.groups) - {chosen}:
                         group.take(NOBODY, [replace(order, id=next(self._probes))])
@@ -79,6 +80,14 @@ class Groups:
     def check(self) -> None:
         for group in self.groups:
             group.check()
+
+    def _choose(self, sequence: Sequence) -> Scheduler:
+        first = next(sequence.reusable_keys(), b"")
+        costs = [
+            SEQUENCE_TOKENS * group.load - (group.ledger.index.has_key(first) and group.cached(sequence))
+            for group in self.groups
+        ]
+        return self.groups[costs.index(min(costs))]
 
     def _share_queues(self) -> None:
         """A group with no queue takes a sequence for which another has no row or no pages."""

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from moeray.messages import ExpertLoad, Report, Stats, Update
+from moeray.messages import ExpertLoad, Report, Stats, Update, plain_updates
 
 
 class Outbox:
@@ -12,6 +12,7 @@ class Outbox:
         self._rank_tokens: list[int] = []
         self._rebalances = 0
         self._reported = Stats()
+        self._step, self._plain = 0, defaultdict[bytes, list[int]](list)
 
     def note(self, load: ExpertLoad) -> None:
         self._rank_tokens += [0] * (load.rank + 1 - len(self._rank_tokens))
@@ -23,8 +24,21 @@ class Outbox:
         stats.rank_tokens, stats.rebalances = self._rank_tokens.copy(), self._rebalances
         return stats
 
-    def reports(self, routers: Iterable[bytes], stats: Stats) -> dict[bytes, Report]:
+    def open_step(self, number: int) -> defaultdict[bytes, list[int]]:
+        """Where that step's plain tokens go. They come last in a report, so those of an earlier step move ahead."""
+        if number != self._step:
+            for router, plain in self._plain.items():
+                self.updates[router] += plain_updates(plain)
+            self._step, self._plain = number, defaultdict(list)
+        return self._plain
+
+    def packed_reports(self, routers: Iterable[bytes], stats: Stats) -> dict[bytes, Report]:
         """The news since the last call, for each of `routers` that has any."""
         changed, self._reported = stats != self._reported, stats
-        updates, self.updates = self.updates, defaultdict(list)
-        return {router: Report(updates[router], stats) for router in routers if changed or router in updates}
+        updates, plain = self.updates, self._plain
+        self.updates, self._plain = defaultdict(list), defaultdict(list)
+        with_news = [router for router in routers if changed or router in updates or router in plain]
+        return {router: Report(updates[router], stats, plain[router]) for router in with_news}
+
+    def reports(self, routers: Iterable[bytes], stats: Stats) -> dict[bytes, Report]:
+        return {router: report.unpacked() for router, report in self.packed_reports(routers, stats).items()}

@@ -25,6 +25,9 @@ class PrefixIndex:
     def __contains__(self, page: int) -> bool:
         return page in self._keys
 
+    def has_key(self, key: bytes) -> bool:
+        return key in self._pages
+
     def add(self, key: bytes, page: int) -> None:
         if key not in self._pages:  # or two sequences computed the same page, and the first one stands
             self._pages[key] = page

@@ -1,15 +1,16 @@
 """Decides what each step computes on one group of ranks. It holds no tensor and does no I/O."""
 
-import bisect
-import copy
 import itertools
 import math
 import time
 from collections import deque
 from collections.abc import Iterable
 
+from msgspec.structs import astuple
+
 from moeray.cluster.ledger import PageLedger
 from moeray.cluster.outbox import Outbox
+from moeray.cluster.rows import Rows
 from moeray.cluster.sequence import Run, Sequence
 from moeray.cluster.waiting import WaitingQueue
 from moeray.messages import Admission, Cancel, Capacity, PageGrant, Report, Stats, Step, StepResult, Submit, Update
@@ -24,7 +25,6 @@ class StepBuilder:
     def __init__(self, number: int, budget: int) -> None:
         self.number, self.budget = number, budget
         self.step = Step([], [], [], [])
-        self.runs: list[Run] = []
         self.starts: dict[int, int] = {}  # by row, for those that may be in their prompts
 
     @property
@@ -35,23 +35,13 @@ class StepBuilder:
     def add(self, run: Run, count: int) -> None:
         self.step.rows.append(run.row)
         self.step.counts.append(count)
-        self.runs.append(run)
         self.starts[run.row] = run.computed
         self.budget -= count
-        run.computed += count
-        if run.computed == run.known:
-            run.known += 1
-            run.drew_at = self.number if run.known < run.sequence.max_length else math.inf
 
-    def add_plain(self, runs: list[Run]) -> None:
-        """`add` for many streams at once, each below its `plain_below`."""
-        self.step.rows += [run.row for run in runs]
-        self.step.counts += [1] * len(runs)
-        self.runs += runs
-        self.budget -= len(runs)
-        for run in runs:
-            run.computed, run.drew_at = run.known, self.number
-            run.known += 1
+    def add_plain(self, rows: list[int]) -> None:
+        self.step.rows += rows
+        self.step.counts += [1] * len(rows)
+        self.budget -= len(rows)
 
 
 class Scheduler:
@@ -61,9 +51,9 @@ class Scheduler:
         self.ledger = PageLedger(capacity.pages)
         self.waiting = WaitingQueue()
         self.outbox = outbox or Outbox()
-        self.running: list[Run] = []  # by turn
+        self.rows = Rows(capacity.max_num_seqs)
+        self.running = self.rows.running
         self._chunked: Run | None = None  # the one run whose prompt is spread over steps
-        self._free_rows = list(reversed(range(capacity.max_num_seqs)))
         self._in_flight: deque[StepBuilder] = deque()
         self._sequences: dict[tuple[bytes, int], Sequence] = {}
         self._arrivals = itertools.count()
@@ -86,14 +76,12 @@ class Scheduler:
     @property
     def totals(self) -> Stats:
         """Its own figures, without the ranks'."""
-        stats = copy.copy(self._stats)
-        stats.running, stats.waiting = len(self.running), len(self.waiting)
-        stats.kv_usage = 1 - self.ledger.free / self.capacity.pages
-        return stats
+        usage = 1 - self.ledger.free / self.capacity.pages
+        return Stats(len(self.running), len(self.waiting), usage, *astuple(self._stats)[3:])
 
     def schedule(self) -> Step | None:
         """Spends one token budget: running streams first, then prompts. None until there is a new result or order."""
-        if self._has_enough_in_flight():
+        if self.has_enough_in_flight():
             return None
         step = self._new_step()
         self._continue_streams(step)
@@ -102,7 +90,7 @@ class Scheduler:
         if self._chunked:
             self._compute(self._chunked, step)
         self._admit(step, leave=0)
-        return self._launch(step) if step.runs else None
+        return self._launch(step) if step.step.rows else None
 
     def sit_out(self) -> Step:
         """An empty step, which keeps it in line with the groups that have work."""
@@ -111,19 +99,22 @@ class Scheduler:
     def apply(self, result: StepResult) -> None:
         """Takes the result of the oldest step in flight."""
         step = self._in_flight.popleft()
-        if result.errors or result.prompt_logprobs:
-            self._apply_rare(step, result)
-        tokens, logprobs, updates, drawn = result.tokens, result.logprobs, self.outbox.updates, 0
-        for run in step.runs:
-            sequence = run.sequence
-            # If it ended or was preempted meanwhile, its row may be another's.
-            if sequence.run is run and (token := tokens.get(run.row)) is not None:
-                update = sequence.append(token, logprobs.get(run.row) if logprobs else None)
-                updates[sequence.router].append(update)
-                drawn += 1
+        plain = self.outbox.open_step(step.number)
+        for row, cause in result.errors.items():
+            if run := self.rows.run_in(step.number, row):
+                self._fail(run, cause)
+        for row, prompt_logprobs in result.prompt_logprobs.items():
+            if run := self.rows.run_in(step.number, row):
+                run.sequence.gather(step.starts[row], prompt_logprobs)
+        self._stats.generated_tokens += len(result.tokens)
+        for row in self.rows.pass_on(result.tokens, plain):
+            if run := self.rows.run_in(step.number, row):
+                update = self.rows.append(row, result.tokens[row], result.logprobs.get(row))
+                self.outbox.updates[run.sequence.router].append(update)
                 if update.finish_reason:
-                    self._remove(sequence)
-        self._stats.generated_tokens += drawn
+                    self._remove(run.sequence)
+            else:
+                self._stats.generated_tokens -= 1
         now = time.perf_counter()
         self._stats.steps += 1
         self._stats.step_seconds += now - self._busy_since
@@ -156,7 +147,7 @@ class Scheduler:
         return len(self._hits(sequence)) * self.capacity.page_size
 
     def has_room_for(self, sequence: Sequence) -> bool:
-        return bool(self._free_rows) and self._has_pages_for(sequence, self._hits(sequence))
+        return bool(self.rows.free) and self._has_pages_for(sequence, self._hits(sequence))
 
     def drop(self, router: bytes) -> None:
         """Cancels all of a router's sequences."""
@@ -167,8 +158,8 @@ class Scheduler:
 
     def check(self) -> None:
         """Asserts that no page, row or sequence has been lost."""
-        self.ledger.check(run.pages for run in self.running)
-        assert sorted(self._free_rows + [run.row for run in self.running]) == list(range(self.capacity.max_num_seqs))
+        self.ledger.check(run.pages for run in self.rows.runs.values())
+        assert sorted(self.rows.free + self.running) == list(range(self.capacity.max_num_seqs))
         assert len(self.running) + len(self.waiting) == len(self._sequences)
 
     def _refusal(self, submit: Submit) -> str | None:
@@ -179,7 +170,7 @@ class Scheduler:
             return f"the prompt and max_tokens come to {length} tokens; the context holds {self.capacity.max_model_len}"
         return None
 
-    def _has_enough_in_flight(self) -> bool:
+    def has_enough_in_flight(self) -> bool:
         """One step for each stage, one to run while the oldest's result travels, and another if they are short."""
         spare = len(self._in_flight) - self.capacity.stages
         if spare == 1:
@@ -194,21 +185,17 @@ class Scheduler:
         share = min(-(-len(self.running) // self.capacity.stages), step.budget - bool(self._chunked))
         # Those of the oldest step in flight go on in any case: it is the GPU that waits for them, and not for Python.
         drawn_by, plain = max(step.number - self.capacity.stages, self._stats.steps), []
-        for run in self.running:  # preemption only shortens the list from its end
-            if share and run.drew_at <= drawn_by:
+        drew_at, plain_steps = self.rows.drew_at, self.rows.plain_steps
+        for row in self.running:  # preemption only shortens the list from its end
+            if share and drew_at[row] <= drawn_by:
                 share -= 1
-                if run.known < run.plain_below:
-                    plain.append(run)
-                elif self._grow_or_preempt(run, step):
+                if plain_steps[row]:
+                    plain_steps[row] -= 1
+                    drew_at[row] = step.number
+                    plain.append(row)
+                elif self._grow_or_preempt(run := self.rows.runs[row], step):
                     self._compute(run, step)
         step.add_plain(plain)
-
-    def _apply_rare(self, step: StepBuilder, result: StepResult) -> None:
-        for run in step.runs:
-            if run.sequence.run is run and run.row in result.errors:
-                self._fail(run, result.errors[run.row])
-            elif run.sequence.run is run and run.row in result.prompt_logprobs:
-                run.sequence.gather(step.starts[run.row], result.prompt_logprobs[run.row])
 
     def _launch(self, step: StepBuilder) -> Step:
         if not self._in_flight:
@@ -228,7 +215,7 @@ class Scheduler:
     def _admit(self, step: StepBuilder, leave: int) -> None:
         """Admits from the queue in turn, until rows or pages run out or the budget is down to `leave`."""
         unadmitted: list[Sequence] = []
-        while self.waiting and self._free_rows and step.budget > leave and len(unadmitted) < LOOK_AHEAD:
+        while self.waiting and self.rows.free and step.budget > leave and len(unadmitted) < LOOK_AHEAD:
             sequence = self.waiting.pop()
             hits = self._hits(sequence)
             if self._chunked and len(sequence.tokens) - len(hits) * self.capacity.page_size > step.budget - leave:
@@ -256,8 +243,8 @@ class Scheduler:
         known, computed = len(sequence.tokens), len(hits) * self.capacity.page_size
         self.ledger.share(hits)
         pages = hits + [self.ledger.allocate() for _ in range(len(hits), self._pages_for(known))]
-        run = sequence.run = Run(sequence, self._free_rows.pop(), pages, known, computed, indexed=len(hits))
-        bisect.insort(self.running, run, key=lambda run: run.sequence.turn)
+        run = sequence.run = Run(sequence, self.rows.free.pop(), pages, known, computed, indexed=len(hits))
+        self.rows.occupy(run, step.number)
         admission = Admission(run.row, sequence.tokens.tolist(), sequence.prompt_length, computed, sequence.sampling)
         step.step.admissions.append(admission)
         step.step.grants.append(PageGrant(run.row, 0, pages.copy()))
@@ -274,7 +261,7 @@ class Scheduler:
         if run.known <= len(run.pages) * self.capacity.page_size:
             return True
         while not self.ledger.free:
-            victim = self.running[-1]
+            victim = self.rows.runs[self.running[-1]]
             self._stop(victim)
             self.waiting.push(victim.sequence)
             self._stats.preemptions += 1
@@ -293,10 +280,21 @@ class Scheduler:
         elif run is self._chunked:
             self._chunked = None
         step.add(run, wanted)
+        run.computed += wanted
         if run.computed >= (run.indexed + 1) * self.capacity.page_size:
+            self.rows.catch_up(run.row)
             self._index(run)
+        if run.computed == run.known:
+            self._plan_stream(run, step)
+
+    def _plan_stream(self, run: Run, step: StepBuilder) -> None:
+        """It draws a token. Its next steps are plain up to one that needs a page, has one to index, or is its last."""
         page_end = min(run.indexed + 1, len(run.pages)) * self.capacity.page_size
-        run.plain_below = min(page_end, run.sequence.max_length - 1)
+        plain = max(min(page_end, run.sequence.max_length - 2) - run.computed, 0)
+        self.rows.plain_steps[run.row] = plain
+        run.computed += plain
+        run.known = run.computed + 1
+        self.rows.drew_at[run.row] = step.number if run.known < run.sequence.max_length else math.inf
 
     def _index(self, run: Run) -> None:
         """Offers its newly full pages for sharing, as far as the scheduler has seen their tokens."""
@@ -307,10 +305,9 @@ class Scheduler:
         run.indexed = full
 
     def _stop(self, run: Run) -> None:
+        self.rows.vacate(run.row)
         self._index(run)
         self.ledger.release(run.pages)
-        self._free_rows.append(run.row)
-        self.running.remove(run)
         run.sequence.run = None
         if run is self._chunked:
             self._chunked = None

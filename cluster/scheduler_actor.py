@@ -11,7 +11,7 @@ from moeray.cluster.groups import Groups
 from moeray.config import EngineConfig
 from moeray.messages import Capacity, ExpertLoad, Report, Step, StepResult
 
-# Objects made before Python looks for cycles. A step's updates must fit, or they age, and set off full collections.
+# Objects made before Python looks for cycles. A step's must fit, or they age, and set off full collections.
 YOUNG_OBJECTS = 200_000
 
 
@@ -73,6 +73,8 @@ class SchedulerActor:
         while all(self._results):
             self._working_since, changed = time.monotonic(), True
             scheduler.apply([results.popleft() for results in self._results])
+            if all(self._results):  # or the next step would unpack this one's tokens
+                self._report(scheduler)
         return changed
 
     def _take_orders(self, scheduler: Groups) -> bool:
@@ -93,7 +95,7 @@ class SchedulerActor:
 
     def _report(self, scheduler: Groups) -> None:
         """Every step changes the figures and so reaches every router: one that died is noticed within a step."""
-        while reports := scheduler.reports(self._routers):
+        while reports := scheduler.outbox.packed_reports(self._routers, scheduler.stats):
             for router, report in reports.items():
                 if not self._router_side.send(router, encode(report)):
                     self._routers.remove(router)

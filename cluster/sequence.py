@@ -1,7 +1,6 @@
 """What the scheduler remembers about a sequence."""
 
 import functools
-import math
 import time
 from array import array
 from collections.abc import Iterator
@@ -18,13 +17,10 @@ def _shared(tokens: frozenset[int]) -> frozenset[int]:
 
 
 class Sequence:
-    """All that survives a preemption: the tokens, and what is still to be reported."""
+    """All that survives a preemption: the tokens, and what is still to be reported.
 
-    # Every step touches every running one, so its time goes to cache misses: what a step reads lies together.
-    __slots__ = (  # noqa: RUF023
-        "run", "tokens", "id", "router", "_stop_tokens", "_notable_length", "max_length", "prompt_length", "sampling",
-        "priority", "turn", "arrived", "queue_seconds", "cached_tokens", "prompt_logprobs", "_page_size", "_keys",
-    )  # fmt: skip
+    While it runs, its latest tokens may still be in `Rows`.
+    """
 
     def __init__(self, router: bytes, submit: Submit, page_size: int) -> None:
         self.router = router
@@ -43,8 +39,7 @@ class Sequence:
         # Gathered chunk by chunk, and None unless they are owed.
         wanted = submit.sampling.prompt_logprobs is not None and not submit.output
         self.prompt_logprobs: list[Logprobs] | None = [] if wanted else None
-        self._stop_tokens = _shared(frozenset(submit.sampling.stop_token_ids))
-        self._notable_length = self.max_length if submit.output else self.prompt_length + 1  # its next first or last
+        self.stop_tokens = _shared(frozenset(submit.sampling.stop_token_ids))
         self._page_size = page_size
         self._keys = [root_key(submit.cache_salt)]
 
@@ -67,11 +62,8 @@ class Sequence:
 
     def append(self, token: int, logprobs: Logprobs | None) -> Update:
         self.tokens.append(token)
-        if token not in self._stop_tokens and len(self.tokens) != self._notable_length:
-            return Update(self.id, [token], None, None if logprobs is None else [logprobs])
-        self._notable_length = self.max_length
         reason: FinishReason | None = None
-        if token in self._stop_tokens:
+        if token in self.stop_tokens:
             reason = "stop"
         elif len(self.tokens) == self.max_length:
             reason = "length"
@@ -86,7 +78,7 @@ class Sequence:
 class Run:
     """One stay of a sequence on the workers, from its admission until it ends or is preempted.
 
-    The counts include steps in flight, so `known` may be ahead of the tokens that the scheduler has seen.
+    The counts include steps in flight or planned, so `known` may be ahead of the tokens that the scheduler has seen.
     """
 
     sequence: Sequence
@@ -95,5 +87,3 @@ class Run:
     known: int
     computed: int
     indexed: int  # leading pages that were offered to the prefix index
-    drew_at: float = math.inf  # the number of its last step, if that drew a token and more are to come
-    plain_below: int = 0  # while it knows fewer tokens, its next one neither needs a page, fills one, nor is its last

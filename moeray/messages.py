@@ -109,6 +109,14 @@ class Report(msgspec.Struct, array_like=True):
 
     updates: list[Update]
     stats: Stats
+    plain: list[int] = []  # only in the channel: id, token, id, token... for further updates that have nothing else
+
+    def unpacked(self) -> "Report":
+        return Report(self.updates + plain_updates(self.plain), self.stats)
+
+
+def plain_updates(plain: list[int]) -> list[Update]:
+    return [Update(id, [token]) for id, token in zip(plain[::2], plain[1::2], strict=True)]
 
 
 # Between the scheduler and the workers.

@@ -47,12 +47,12 @@ class Engine:
             assert sum(step.counts) <= tokens and step.counts.count(1) <= singles
             assert sum(count > 1 for count in step.counts) <= chunks
 
-    def apply(self):
+    def apply(self, report=True):
         if self.steps:
             self.scheduler.apply(map(FakeRunner.run, self.runners, self.steps.popleft()))
         self.scheduler.check()
-        for report in self.scheduler.reports(ROUTERS).values():
-            for update in report.updates:
+        for news in self.scheduler.reports(ROUTERS).values() if report else ():
+            for update in news.updates:
                 assert update.id not in self.finished
                 self.updates[update.id].append(update)
                 if update.finish_reason:

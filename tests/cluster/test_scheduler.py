@@ -63,7 +63,7 @@ def test_random_traffic_gives_right_outputs_and_loses_no_page(seeds):
             elif move < 0.65:
                 engine.schedule()
             else:
-                engine.apply()
+                engine.apply(report=move < 0.9)
         engine.drain()
 
         for submit, _ in requests:
@@ -127,6 +127,14 @@ def cached_tokens(engine, prompt, **options):
     submit = engine.submit(prompt, max_tokens=1, **options)
     engine.drain()
     return engine.updates[submit.id][0].cached_tokens
+
+
+def test_a_long_reply_inside_one_page_is_whole_when_the_next_turn_looks_for_it():
+    engine = Engine(pages=4, page_size=512)
+    first = engine.submit(range(3), max_tokens=600)
+    engine.drain()
+    assert engine.is_right(first)
+    assert cached_tokens(engine, [*first.prompt, *engine.output(first)]) == 512
 
 
 def test_salts_keep_prefixes_apart():
