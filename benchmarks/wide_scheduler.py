@@ -22,7 +22,7 @@ from moeray.cluster.scheduler_actor import SchedulerActor
 from moeray.config import EngineConfig
 from moeray.messages import Capacity, Sampling, Step, StepResult, Submit
 
-WARM_STEPS, STEPS = 200, 300
+WARM_STEPS, STEPS = 400, 400  # by then, sequences end and start at about their steady rate
 
 
 def run_scheduler(pipe: Connection, ranks: int, each: int) -> None:
