@@ -39,8 +39,9 @@ def test_the_python_api_is_documented():
     assert missing([*moeray.__all__, *fields, *members], "python-api.md") == []
 
 
-@pytest.mark.parametrize("command", ["chat", "generate", "perplexity", "bench"])
+@pytest.mark.parametrize("command", ["chat", "generate", "perplexity", "bench", "doctor"])
 def test_every_flag_is_documented(command):
     parameters = typer.main.get_command(app).commands[command].params
     own = [parameter for parameter in parameters if parameter.name not in EngineConfig.__struct_fields__]
-    assert missing([flag for parameter in own for flag in parameter.opts if flag[0] == "-"], "cli.md") == []
+    flags = [flag for parameter in own for flag in parameter.opts if flag[0] == "-"]
+    assert missing(flags, "doctor.md" if command == "doctor" else "cli.md") == []

@@ -126,6 +126,22 @@ def test_json_logs_carry_the_id_that_the_client_got(folder_of, capsys, monkeypat
     assert "TypeError" in traceback["exception"]
 
 
+def test_whatever_the_command_prints_or_ray_forwards_is_a_line_of_json():
+    program = r"""
+import sys, typer
+from moeray.serving.monitoring.logs import print_as_json
+print_as_json()
+typer.echo('Ready at "here"\n\n  curl')
+print('\x1b[36m(ServeReplica:moeray:Router pid=7, ip=192.0.2.1)\x1b[0m {"time": "then", "request_id": "req_1"}')
+print("(WorkerActor pid=8) [1, 2]")
+sys.exit("Error: no")
+"""
+    done = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    ready, _, router, worker, error = map(json.loads, done.stdout.splitlines())
+    assert [line["message"] for line in (ready, worker, error)] == ['Ready at "here"', "[1, 2]", "Error: no"]
+    assert router == {"time": "then", "request_id": "req_1", "source": "ServeReplica:moeray:Router pid=7, ip=192.0.2.1"}
+
+
 def attributes(owner):
     return {each.key: getattr(each.value, each.value.WhichOneof("value")) for each in owner.attributes}
 
