@@ -26,13 +26,8 @@ from moeray.workers.runner import Runner
 from moeray.workers.warmup import load_kernels
 
 LAYERS = 12
-PRODUCTS = (
-    "matvec",
-    "matmul",
-    "attend",
-    "nvjet",
-    "gemm",
-)  # the kernels that have a floor, in the order of `Shapes.layer`
+# The kernels that have a floor. They run in the order of `Shapes.layer`.
+PRODUCTS = ("matvec", "matmul", "multiply", "attend", "nvjet", "gemm")
 
 
 def trace(runner: Runner, work: Work) -> tuple[list[tuple[str, float]], float]:

@@ -45,8 +45,6 @@ def candidates(case: str, current: Tiles) -> list[Tiles]:
         return [t for t in tiles if 16 <= t["BLOCK_N"] * output_bytes / (32 * t["num_warps"]) <= 512]
     if name.endswith("matmul"):
         return list(matmul_candidates(current, [*map(int, rest[0].split("x"))], int(rest[-1]), size, name != "matmul"))
-    if name == "early":
-        return [{"programs": programs} for programs in (0, 64, 128, 192, 256, 384, 512)]
     if name == "own":
         return [{"kernel": 1}] if rest[-2] == "True" or rest[-1] in ("16", "32", "64") else []
     if name == "height":

@@ -40,13 +40,14 @@ def suits(matrix: Matrix) -> bool:
 def multiply(
     x: Tensor, x_scales: Tensor | None, matrix: Matrix, is_gated: bool, dtype: torch.dtype, order: Permutation | None
 ) -> Tensor | Quantized:
-    """As `matmul`. An expert's gated product in FP8 comes out quantised, as a tile is one block of the next product."""
-    if order and is_gated:  # gathering inside the kernel clogs shared memory: it took 1,170 us in place of 860
-        x, x_scales = gather(x, x_scales, order)
-    (rows, columns), depth, across = x.shape, SIDE.value // x.itemsize, matrix.values.shape[-2] // (2 * SIDE.value)
-    quantizes = order is not None and is_gated and x_scales is not None
-    out = x.new_empty(rows, across * SIDE.value * (1 if is_gated else 2), dtype=x.dtype if quantizes else dtype)
-    out_scales = x.new_empty(rows, across, dtype=torch.float32) if quantizes else None
+    """As `matmul`. Experts' gated products must be in FP8, and come out so: a tile is one block of the next product."""
+    out_scales, across = None, matrix.values.shape[-2] // (2 * SIDE.value)
+    if order and is_gated:
+        assert x_scales is not None
+        x, x_scales = gather(x, x_scales, order)  # as quick as gathering inside the kernel, and simpler
+        out_scales, dtype = x_scales.new_empty(len(x), across), x.dtype
+    (rows, columns), depth = x.shape, SIDE.value // x.itemsize
+    out = x.new_empty(rows, across * SIDE.value * (1 if is_gated else 2), dtype=dtype)
     blocks = triton.cdiv(rows, SIDE.value) if order is None else len(order.blocks)
     launch(
         _multiply_tiles, (min(blocks * across, platform_of(x.device).processors),), out, out_scales,

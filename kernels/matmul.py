@@ -19,7 +19,6 @@ from moeray.kernels.splits import add_splits
 from moeray.kernels.tiles import Tiles, tile_table
 
 PREFETCHED_WEIGHTS = tl.constexpr(12 << 20)  # a larger matrix would push itself out of the L2 cache
-PREFETCHED_EACH = tl.constexpr(64 << 10)  # bytes, by each early program
 
 
 def rows_in_tile(rows: float, matrix: Matrix) -> int:
@@ -50,7 +49,7 @@ def matmul(
     """
     dtype = dtype or x.dtype  # type: ignore[union-attr]
     x, x_scales = x if isinstance(x, tuple) else (x, None) if matrix.scales is None else quantize(x, matrix.block[1])
-    if dtype.itemsize == 2 and _fills_hopper(len(x), matrix, order):
+    if dtype.itemsize == 2 and _fills_hopper(len(x), matrix, is_gated, order):
         return hopper_matmul.multiply(x, x_scales, matrix, is_gated, dtype, order)
 
     (weight_rows, columns), gathers = matrix.values.shape[-2:], order is not None and is_gated
@@ -66,35 +65,24 @@ def matmul(
     if programs_each:
         programs = min(programs, programs_each * platform_of(x.device).processors)
     halves = matrix.values.view(-1, outputs, columns)  # a gated tile takes the same rows of the gate and up matrices
-    early = _early_programs(matrix, order, block_m)
     launch(
         _matmul, (programs, splits), out, x if gathers else TensorDescriptor.from_tensor(x, [block_m, block_k]),
         x_scales, TensorDescriptor.from_tensor(halves, [2 if is_gated else 1, block_n, block_k]), *matrix,
-        *(order[:3] if order else [None] * 3), len(x), early, N=outputs, K=columns, SCALE_N=matrix.block[0],
+        *(order[:3] if order else [None] * 3), len(x), N=outputs, K=columns, SCALE_N=matrix.block[0],
         TOP_K=order.top_k if order else 1, HALVES=2 if is_gated else 1, GATHER=gathers, PERSISTENT=programs_each > 0,
         BLOCK_M=block_m, STAGES=tiles["num_stages"], **tiles,
     )  # fmt: skip
     return out[0] if splits == 1 else add_splits(out, dtype)
 
 
-def _fills_hopper(rows: int, matrix: Matrix, order: Permutation | None) -> bool:
+def _fills_hopper(rows: int, matrix: Matrix, is_gated: bool, order: Permutation | None) -> bool:
     """Whether the product has enough rows for the Hopper kernel's large tiles."""
     platform = platform_of(matrix.values.device)
     if platform.deterministic or not hopper_matmul.suits(matrix):
         return False
-    if order:
-        return order.block_size == 128
+    if order:  # it needs gathered tokens, and in 16 bits that took 1,030 us for 8,192 of them against our 860
+        return order.block_size == 128 and not (is_gated and matrix.scales is None)
     return triton.next_power_of_2(rows) // 128 * len(matrix.values) // 256 >= 0.9 * platform.processors
-
-
-def _early_programs(matrix: Matrix, order: Permutation | None, block_m: int) -> int:
-    """How many programs fetch the first experts while the router still runs. It pays if most experts get a token."""
-    values = matrix.values
-    if order is None or len(order.slots) < len(values):
-        return 0
-    case = "early", values.dtype, "x".join(map(str, values.shape)), block_m
-    programs = tile_table(platform_of(values.device)).get(*case, default={"programs": 0})["programs"]
-    return min(programs, values.nbytes // PREFETCHED_EACH.value)
 
 
 def _tiles(matrix: Matrix, block_m: int, is_gated: bool) -> Tiles:
@@ -112,10 +100,10 @@ def _tiles(matrix: Matrix, block_m: int, is_gated: bool) -> Tiles:
     return tile_table(platform).get(name, values.dtype, shape, block, block_m, default=default)
 
 
-@triton.jit(do_not_specialize=["rows", "early"])
+@triton.jit(do_not_specialize=["rows"])
 def _matmul(
     out: tl.tensor, x: tl.tensor, x_scales: tl.tensor, weights: tl.tensor, values: tl.tensor, scales: tl.tensor,
-    slots: tl.tensor, blocks: tl.tensor, block_count: tl.tensor, rows: int, early: int, N: tl.constexpr,
+    slots: tl.tensor, blocks: tl.tensor, block_count: tl.tensor, rows: int, N: tl.constexpr,
     K: tl.constexpr, SCALE_N: tl.constexpr, TOP_K: tl.constexpr, HALVES: tl.constexpr, GATHER: tl.constexpr,
     PERSISTENT: tl.constexpr, SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr, OVERLAP: tl.constexpr,
@@ -133,9 +121,6 @@ def _matmul(
         size = OWN_STEPS * BLOCK_K * values.dtype.element_ty.primitive_bitwidth // 8
         wanted = (tl.arange(0, 128) < BLOCK_N) & (own < N) & (N * K <= PREFETCHED_WEIGHTS)
         prefetch(values + own.to(tl.int64) * K + first_step * BLOCK_K, tl.where(wanted, size, 0), OVERLAP)
-    if blocks is not None and tl.program_id(0) < early:
-        at = tl.program_id(0) * PREFETCHED_EACH + tl.arange(0, 128) * (PREFETCHED_EACH // 128)
-        prefetch(values.to(tl.pointer_type(tl.int8)) + at, tl.full((128,), PREFETCHED_EACH // 128, tl.int32), OVERLAP)
     wait_for_inputs(OVERLAP)
     release_next(OVERLAP)
     down = tl.cdiv(rows, BLOCK_M) if blocks is None else tl.load(block_count)

@@ -120,16 +120,16 @@ def _permute(
         tl.store(block_count, before + count, expert == tl.num_programs(1) - 1)
 
 
-def gather_reference(x: Tensor, scales: Tensor | None, order: Permutation) -> tuple[Tensor, Tensor | None]:
+def gather_reference(x: Tensor, scales: Tensor, order: Permutation) -> tuple[Tensor, Tensor]:
     tokens = (order.slots // order.top_k).clamp(0, len(x) - 1)
-    return x[tokens], None if scales is None else scales[tokens]
+    return x[tokens], scales[tokens]
 
 
 @kernel(gather_reference)
-def gather(x: Tensor, scales: Tensor | None, order: Permutation) -> tuple[Tensor, Tensor | None]:
-    """Each sorted slot's row of x [tokens, width], and of `scales` if given. Rows past the last block are undefined."""
-    count, width, groups = len(order.slots), x.shape[1], 1 if scales is None else scales.shape[1]
-    out, out_scales = x.new_empty(count, width), None if scales is None else scales.new_empty(count, groups)
+def gather(x: Tensor, scales: Tensor, order: Permutation) -> tuple[Tensor, Tensor]:
+    """Each sorted slot's row of x [tokens, width], and of its `scales`. Rows past the last block are undefined."""
+    count, width, groups = len(order.slots), x.shape[1], scales.shape[1]
+    out, out_scales = x.new_empty(count, width), scales.new_empty(count, groups)
     block = triton.next_power_of_2(width)
     rows = max((16 << 10) // (block * x.itemsize), 1)
     launch(
@@ -154,9 +154,8 @@ def _gather(
     inside = used & (column < WIDTH)
     values = tl.load(x + token * WIDTH + column, inside, eviction_policy="evict_last")
     tl.store(out + row * WIDTH + column, values, inside, eviction_policy="evict_first")
-    if scales is not None:
-        inside = used & (group < GROUPS)
-        tl.store(out_scales + row * GROUPS + group, tl.load(scales + token * GROUPS + group, inside), inside)
+    inside = used & (group < GROUPS)
+    tl.store(out_scales + row * GROUPS + group, tl.load(scales + token * GROUPS + group, inside), inside)
 
 
 def mix_reference(outputs: Tensor, experts: Tensor, weights: Tensor) -> Tensor:

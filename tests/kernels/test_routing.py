@@ -31,13 +31,12 @@ def test_permute_matches_its_reference(tokens, count):
     assert torch.equal(actual.blocks[:blocks], expected.blocks[:blocks])
 
 
-@pytest.mark.parametrize("with_scales", [False, True])
-def test_gather_gives_each_sorted_slot_its_row(dtype, with_scales):
+def test_gather_gives_each_sorted_slot_its_row(dtype):
     experts = torch.rand(37, 6).topk(3).indices.int() - 1
-    arguments = torch.randn(37, 384, dtype=dtype), torch.rand(37, 3) if with_scales else None, permute(experts, 6, 16)
+    arguments = torch.randn(37, 384, dtype=dtype), torch.rand(37, 3), permute(experts, 6, 16)
     used = int((experts >= 0).sum())
     for actual, expected in zip(gather(*arguments), gather_reference(*arguments), strict=True):
-        assert actual is expected is None or torch.equal(actual[:used], expected[:used])
+        assert torch.equal(actual[:used], expected[:used])
 
 
 def test_mix_ignores_what_lies_in_unused_slots(dtype):
