@@ -6,6 +6,7 @@ Each rank is a data-parallel group. A step starts once every rank has it, and ta
 """
 
 import asyncio
+import gc
 import itertools
 import multiprocessing
 import os
@@ -35,6 +36,7 @@ def run_scheduler(pipe: Connection, ranks: int, each: int) -> None:
 
 def run_router(endpoint: Endpoint, sequences: int) -> None:
     """Replaces each sequence that ends. Prompts and replies have 100 to 1,024 tokens."""
+    gc.disable()  # it shares the cores with what is measured
     text, ids = random.choices(range(30_000), k=1_000_000), itertools.count()
 
     def submit() -> Submit:
@@ -87,6 +89,7 @@ def main(count: int = 64, each: int = 128, step_ms: int = 25) -> None:
     scheduler.start()
     for_routers, for_ranks = ours.recv()
     processes.Process(target=run_router, args=(for_routers, count * each), daemon=True).start()
+    gc.disable()
     ranks = [SimulatedRank(for_ranks, rank, each) for rank in range(count)]
 
     def clocks() -> np.ndarray:
