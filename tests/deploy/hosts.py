@@ -80,7 +80,7 @@ class Host:
         (self.files / "etc").mkdir(parents=True)
         names = {"localhost": "127.0.0.1", name: address} | (names or {})
         (self.files / "etc/hosts").write_text("".join(f"{ip} {each}\n" for each, ip in names.items()))
-        (self.files / "etc/resolv.conf").write_text(f"nameserver {SWITCH}\n")
+        (self.files / "etc/resolv.conf").write_text("nameserver 127.0.0.1\n")  # refuses at once
         binds = "\n".join(
             f"mount --mkdir --bind {shlex.quote(str(source))} root{path}" for path, source in (mounts or {}).items()
         )
@@ -98,7 +98,7 @@ class Host:
             mount -o remount,bind,{"ro" if read_only else "rw"} root
             exec chroot --userspec={user} root "$@"
         """
-        isolated = ["unshare", "--net", "--pid", "--mount", "--uts", "--ipc", "--kill-child"]
+        isolated = ["unshare", "--net", "--pid", "--mount", "--uts", "--ipc", "--fork"]
         with open(self.log, "wb") as log:
             self.process = subprocess.Popen(
                 [*isolated, "sh", "-ec", script, "sh", *self._with_env(command)],
@@ -135,5 +135,6 @@ class Host:
         return found
 
     def kill(self):
-        self.process.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.first.kill()  # and so all in its namespace
         self.process.wait()

@@ -10,7 +10,7 @@ until ray health-check --address "$RAY_ADDRESS" 2>/dev/null; do echo "Waiting fo
 {{- else if eq $v.mode "statefulset" }}
 (until serve deploy /etc/moeray/serve.yaml >/tmp/deploy.log 2>&1; do tail -n 1 /tmp/deploy.log; sleep 2; done) &
 {{- end }}
-exec ray start --block --no-redirect-output --object-store-memory=200000000 --metrics-export-port=8080 \
+exec ray start --block --no-redirect-output --log-color=false --object-store-memory=200000000 --metrics-export-port=8080 \
 {{- if eq .role "head" }}
   --head --port=6379 --num-cpus=0 --num-gpus=0
   {{- if eq $v.mode "rayservice" }} --dashboard-host=0.0.0.0{{ end }}
