@@ -71,15 +71,19 @@ class Release:
         services = {each["spec"]["ports"][0]["name"]: each["metadata"]["name"] for each in manifests.all("Service")}
         self._names = {name: {"http": ROUTER, "gcs-server": HEAD}[port] for port, name in services.items()}
         self.url = f"http://{ROUTER}:8000"
-        self.workers = [self.start("worker", address) for address in WORKERS]  # before the head, as may happen
-        self.router, self.head = self.start("router", ROUTER), self.start("head", HEAD)
+        self.router, self.head = self.start("router", ROUTER), self.start("head", HEAD)  # the router must wait
+        wait_for(lambda: self.head.passes("startupProbe"), 600)
+        self.workers = [self.start("worker", address) for address in WORKERS]
         if manifests.all("RayService"):
-            wait_for(lambda: self.head.passes("readinessProbe"), 600)
             wait_for(lambda: self.dashboard(yaml.safe_load(manifests.serve_config)), 600)
 
     @property
     def pods(self):
         return [self.head, self.router, *self.workers]
+
+    def wait_until_ready(self):
+        """Fails at once if a pod ends."""
+        wait_for(lambda: all([pod.passes("readinessProbe") for pod in self.pods]), 900)  # noqa: C419
 
     def start(self, role, address):
         return Pod(self._network, self._image, self._manifests, self._manifests.pods[role], address, self._names)

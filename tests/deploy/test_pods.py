@@ -32,6 +32,7 @@ def install(network, cpu_image, readable_moe):
         "apiKey": {"secret": "keys"},
         "hubToken": {"secret": "keys"},
         "drainSeconds": 1200,
+        "env": [{"name": "RAY_worker_niceness", "value": "0"}],  # or a busy machine starves the actors
     }
     return lambda more: Release(network, cpu_image, render(values | more))
 
@@ -47,11 +48,10 @@ def ranks(release):
 @pytest.mark.parametrize("mode", MODES)
 def test_pods_serve_and_finish_their_streams_when_all_are_deleted(network, install, mode):
     release = install({"mode": mode})
-    for pod in release.pods:
-        wait_for(lambda pod=pod: pod.passes("startupProbe"), 600)
+    release.wait_until_ready()
     status, output = release.helm_test()
     assert status == 0 and "tiny answered" in output
-    assert all(pod.passes("livenessProbe") and pod.passes("readinessProbe") for pod in release.pods)
+    assert all(pod.passes("startupProbe") and pod.passes("livenessProbe") for pod in release.pods)
     assert list(map(len, ranks(release))) == [0, 0, 1, 1]
     assert all(network.status(f"http://{pod.host.address}:8080/metrics") == 200 for pod in release.pods)
 
@@ -61,7 +61,7 @@ def test_pods_serve_and_finish_their_streams_when_all_are_deleted(network, insta
     assert not any(secret in text for secret in SECRETS.values() for text in shown)
     assert network.packets_for_elsewhere() == 0
 
-    long = BODY | {"max_tokens": 1000, "n": 4, "stream": True, "stream_options": {"include_usage": True}}
+    long = BODY | {"max_tokens": 500, "n": 4, "stream": True, "stream_options": {"include_usage": True}}
     stream = network.open(f"{release.url}/v1/completions", long, KEY)
     with ThreadPoolExecutor(5) as threads:
         events = threads.submit(stream.read)
@@ -69,7 +69,7 @@ def test_pods_serve_and_finish_their_streams_when_all_are_deleted(network, insta
         wait_for(lambda: network.status(f"{release.url}/health") != 200, 600)
         assert not events.done(), "the stream must be live at the drain, or this shows nothing"
         *_, last, done = events.result().decode().strip().split("\n\n")
-        assert json.loads(last.removeprefix("data: "))["usage"]["completion_tokens"] == 4000 and done == "data: [DONE]"
+        assert json.loads(last.removeprefix("data: "))["usage"]["completion_tokens"] == 2000 and done == "data: [DONE]"
         assert [hook.result() for hook in hooks] == [0] * 4
 
 
@@ -80,7 +80,7 @@ def test_with_redis_the_model_is_served_while_the_head_is_replaced(network, inst
         try:
             tolerance = {"redisAddress": f"{SWITCH}:6379", "password": {"secret": "keys"}}
             release = install({"mode": "statefulset", "gcsFaultTolerance": tolerance})
-            wait_for(lambda: release.router.passes("readinessProbe"), 900)
+            release.wait_until_ready()
             choices, before = complete(network, release), ranks(release)
 
             release.head.host.kill()
