@@ -51,8 +51,9 @@ initialization_commands:
   - sudo apt-get -o DPkg::Lock::Timeout=600 install -qq -y gcc python3-dev python3-venv
 setup_commands:
   - ~/moeray/deploy/ray-up/node install
-# A worker that comes later must get the head's Ray, and not a newer one.
 head_setup_commands:
+  - ~/moeray/deploy/ray-up/node check
+  # A worker that comes later must get the head's Ray, and not a newer one.
   - uv pip freeze --python ~/.moeray/venv | grep ^ray== > ~/.moeray/head-ray.txt
   - uv pip install --python ~/.moeray/venv google-api-python-client cryptography
 cluster_synced_files: [~/.moeray/head-ray.txt]

@@ -16,8 +16,9 @@ rsync_exclude: [/.git, /.tools, /.venv, /.*_cache, /build, /dist, "*.egg-info", 
 
 setup_commands:
   - ~/moeray/deploy/ray-up/node install
-# A worker that comes later must get the head's Ray, and not a newer one.
 head_setup_commands:
+  - ~/moeray/deploy/ray-up/node check
+  # A worker that comes later must get the head's Ray, and not a newer one.
   - uv pip freeze --python ~/.moeray/venv | grep ^ray== > ~/.moeray/head-ray.txt
 cluster_synced_files: [~/.moeray/head-ray.txt]
 worker_setup_commands:

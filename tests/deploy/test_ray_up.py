@@ -84,7 +84,9 @@ def test_ray_up_serves_from_two_machines_upgrades_and_ray_down_stops_both(networ
     checkout, home = network.folder / "checkout", network.folder / "home"
     tracked = subprocess.run(["git", "ls-files", "-coz", "--exclude-standard"], cwd=ROOT, capture_output=True).stdout
     subprocess.run(["rsync", "-a", "--from0", "--files-from=-", ROOT, checkout], input=tracked, check=True)
-    (checkout / "deploy/ray-up/env").write_text(f"MOERAY_API_KEY={KEY}\nRAY_OVERRIDE_RESOURCES={ONE_CORE}\nRAY_worker_niceness=0\n")
+    (checkout / "deploy/ray-up/env").write_text(
+        f"MOERAY_API_KEY={KEY}\nRAY_OVERRIDE_RESOURCES={ONE_CORE}\nRAY_worker_niceness=0\n"
+    )
     url = f"http://{machines[0].address}:8000"
 
     def ray(command, *arguments):
@@ -108,6 +110,7 @@ def test_ray_up_serves_from_two_machines_upgrades_and_ray_down_stops_both(networ
     assert up(served_model_name="first") == 0
     check_serves("first")
     assert up(tensor_paralel_size=2) != 0
+    check_serves("first")
     assert up(served_model_name="second") == 0
     check_serves("second")
 
