@@ -87,6 +87,8 @@ def test_ray_up_serves_from_two_machines_upgrades_and_ray_down_stops_both(networ
     (checkout / "deploy/ray-up/env").write_text(
         f"MOERAY_API_KEY={KEY}\nRAY_OVERRIDE_RESOURCES={ONE_CORE}\nRAY_worker_niceness=0\n"
     )
+    file = checkout / "deploy/ray-up/machines.yaml"
+    file.write_text(file.read_text().replace("~/.ssh", f"{home}/.ssh"))  # ssh does not take ~ from HOME
     url = f"http://{machines[0].address}:8000"
 
     def ray(command, *arguments):

@@ -114,6 +114,8 @@ securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
 {{- /* Ray's own chatter would bury the server's lines in `kubectl logs`. */ -}}
 - {name: RAY_BACKEND_LOG_LEVEL, value: warning}
 - {name: RAY_LOGGER_LEVEL, value: warning}
+{{- /* The preStop hook has drained, and Ray would only hold the GPUs for another 30 s. */}}
+- {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "0"}
 {{- /* Or Prometheus would need the token, which lets its holder run code. */}}
 - {name: RAY_AUTH_SKIP_METRICS, value: "1"}
 {{- if eq .role "worker" }}
