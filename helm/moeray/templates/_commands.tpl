@@ -24,7 +24,7 @@ exec ray start --block --no-redirect-output --log-color=false --object-store-mem
 {{- end }}
 
 {{/*
-Runs before SIGTERM, which ends Ray at once. The first seconds are for load balancers to stop sending. A head that
+Runs before SIGTERM, which ends Ray. The first seconds are for load balancers to stop sending. A head that
 takes the cluster with it drains every router. One that does not only waits, for the other pods may need it to drain.
 */}}
 {{- define "moeray.drain" -}}
