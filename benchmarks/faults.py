@@ -212,7 +212,7 @@ def main() -> int:
         with cluster.serve(
             model, *FLAGS, *layout, "--num-routers", 2, "--watchdog-seconds", options.watchdog_seconds
         ) as server:
-            injector = Injector(server, options.seed, cluster, cut_seconds=options.watchdog_seconds + 5)
+            injector = Injector(server, options.seed, cluster, cut_seconds=options.watchdog_seconds + 2)
             for fault in itertools.islice(itertools.cycle(options.kinds), options.faults):
                 outcome = injector.inject(fault)
                 print(json.dumps(outcome), flush=True)

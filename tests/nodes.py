@@ -5,6 +5,7 @@ The program must first call `isolate`. There is then no route to anywhere else, 
 
 import contextlib
 import itertools
+import json
 import os
 import secrets
 import shutil
@@ -20,6 +21,8 @@ from tests.servers import MOERAY, Server, wait_for
 ISOLATED = "MOERAY_TEST_ISOLATED"
 UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 SUBNET = "192.0.2"
+# Ray gives a silent node up after 20 s, in place of a minute.
+RAY_SETTINGS = {"enable_metrics_collection": False, "health_check_period_ms": 1000, "health_check_timeout_ms": 3000}
 BIN = Path(sys.executable).parent
 
 
@@ -109,7 +112,7 @@ class Cluster:
         shell("ip link set lo up; ip link add bridge0 address 02:00:00:00:00:01 up type bridge")  # or it takes a port's
         shell(f"ip address add {SUBNET}.1/24 dev bridge0")
         flags = ["--head", "--num-cpus", 0, "--include-dashboard", dashboard]
-        flags += ["--system-config", '{"enable_metrics_collection": false}']
+        flags += ["--system-config", json.dumps(RAY_SETTINGS)]
         self.head = Node(next(self._numbers), self._folder, flags)
         self.address = f"{self.head.address}:6379"
         self.workers = []
