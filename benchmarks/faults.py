@@ -1,8 +1,9 @@
-"""Usage: python -m benchmarks.faults [--faults N] [--kinds KIND...] [--engines N] [--seed N] [--watchdog-seconds S]
+"""Usage: python -m benchmarks.faults [--faults N] [--kinds KIND...] [--engines N] [--seed N] [--batched]
 
 Starts a Ray cluster with a network namespace for each node, and serves a tiny checkpoint with `--deterministic`: each
 engine has its experts on two nodes. It runs rounds of 32 streams, each with one fault at a seeded moment. Every stream
 must have the bits that it has in an undisturbed round, with no page or process left over.
+A CPU computes that mode token by token, which lengthens a replay: `--batched` leaves it out, and ignores logprobs.
 It prints a line of JSON for each fault and a table of the pauses, and exits with 1 if any has a problem.
 """
 
@@ -41,6 +42,7 @@ FAULTS = ("kill a rank", "freeze a rank", "kill the scheduler", "kill a node", "
 # A CPU computes a deterministic step token by token, so steps are kept short for a short watchdog.
 FLAGS = ("--device", "cpu", "--deterministic", "--max-num-batched-tokens", 64)
 COUNTERS = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total")
+COMPARED = ("tokens", "text", "ending", "logprobs")
 KINDS: list[dict[str, Any]] = [
     {"ignore_eos": True, "temperature": 0},
     {"ignore_eos": True, "top_k": 40, "prompt_logprobs": 0},
@@ -69,11 +71,6 @@ class Reply:
             self.ending.append((usage["prompt_tokens"], usage["completion_tokens"]))
         if "error" in event:
             self.ending.append(event["error"])
-
-    def differences(self, other: "Reply") -> Iterator[str]:
-        for name in ("tokens", "text", "ending", "logprobs"):
-            if getattr(self, name) != getattr(other, name):
-                yield f"{name} {getattr(self, name)!r:.200}, not {getattr(other, name)!r:.200}"
 
 
 def make_requests(chance: random.Random) -> list[dict[str, Any]]:
@@ -120,7 +117,7 @@ class Injector:
         self._requests = make_requests(self._chance)
         self.expected = asyncio.run(run_round(server.url, self._requests, lambda tokens: None))
 
-    def inject(self, fault: str) -> dict[str, Any]:
+    def inject(self, fault: str, compared: tuple[str, ...] = COMPARED) -> dict[str, Any]:
         server = self._server
         self._wait_for_every_engine()
         moment = self._chance.randint(1, sum(len(reply.tokens) for reply in self.expected) // 2)
@@ -137,7 +134,7 @@ class Injector:
             striking.join()
             wait_for(lambda: metric(server, "moeray:recoveries_total") > recoveries, 900, pause=0.5)
         self._wait_for_every_engine()
-        problems = list(differences(replies, self.expected))
+        problems = list(differences(replies, self.expected, compared))
         checks = {
             "a counter did not grow": lambda: all(metric(server, name) > before for name, before in counted.items()),
             "pages leaked": lambda: metric(server, "vllm:kv_cache_usage_perc") == 0,
@@ -188,9 +185,11 @@ class Injector:
         yield cut if fault == "cut a link" else lambda: cluster.remove(node)
 
 
-def differences(replies: list[Reply], expected: list[Reply]) -> Iterator[str]:
+def differences(replies: list[Reply], expected: list[Reply], compared: tuple[str, ...]) -> Iterator[str]:
     for index, (reply, other) in enumerate(zip(replies, expected, strict=True)):
-        yield from (f"stream {index} has {difference}" for difference in reply.differences(other))
+        for name in compared:
+            if (found := getattr(reply, name)) != (wanted := getattr(other, name)):
+                yield f"stream {index} has {name} {found!r:.200}, not {wanted!r:.200}"
 
 
 def main() -> int:
@@ -200,21 +199,22 @@ def main() -> int:
     parser.add_argument("--engines", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--watchdog-seconds", type=float, default=10)
+    parser.add_argument("--batched", action="store_true")
     options = parser.parse_args()
     isolate()
 
     from tests.tiny_models import save_tiny
 
     layout = ("--data-parallel-size", 2, "--enable-expert-parallel", "--num-engines", options.engines)
+    flags = ("--num-routers", 2, *(("--dtype", "float32") if options.batched else FLAGS))
+    compared = COMPARED[:-1] if options.batched else COMPARED
     pauses, failed = collections.defaultdict(list), False
     with tempfile.TemporaryDirectory() as folder, Cluster(workers=2 * options.engines) as cluster:
         model = save_tiny("qwen3_moe", folder)
-        with cluster.serve(
-            model, *FLAGS, *layout, "--num-routers", 2, "--watchdog-seconds", options.watchdog_seconds
-        ) as server:
+        with cluster.serve(model, *flags, *layout, "--watchdog-seconds", options.watchdog_seconds) as server:
             injector = Injector(server, options.seed, cluster, cut_seconds=options.watchdog_seconds + 2)
             for fault in itertools.islice(itertools.cycle(options.kinds), options.faults):
-                outcome = injector.inject(fault)
+                outcome = injector.inject(fault, compared)
                 print(json.dumps(outcome), flush=True)
                 pauses[fault].append(outcome["pause_seconds"])
                 failed |= bool(outcome["problems"])
