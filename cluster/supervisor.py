@@ -15,6 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from moeray.cluster.engine_actors import EngineActors
+from moeray.cluster.narrator import Narrator
 from moeray.cluster.restarts import Restarts
 from moeray.cluster.roster import Roster
 from moeray.cluster.scaling import Autoscaler, Scaling
@@ -56,8 +57,12 @@ class Supervisor:
         scaling: Scaling | Fields | None = None,
         drain_seconds: float = 0,
         all_engines: int = 1,
+        logged_as: str | None = None,
     ) -> None:
-        """`all_engines` counts those of the server's other models too, which share its cores."""
+        """`all_engines` counts those of the server's other models too, which share its cores.
+
+        Where no command tells what becomes of the engines, it logs that itself, under the model's name `logged_as`.
+        """
         self._config, self._scaling = msgspec.convert(config, EngineConfig), msgspec.convert(scaling or {}, Scaling)
         self._drain_seconds, self._all_engines = drain_seconds, all_engines
         self._slots: dict[str, Slot] = {}
@@ -67,6 +72,7 @@ class Supervisor:
         self._leaving: dict[str, float] = {}  # nodes that are drained, and until when
         self._failure: str | None = None
         self._life = asyncio.get_running_loop().create_task(self._live())
+        self._logging = logged_as and asyncio.create_task(self._log(logged_as))
 
     async def status(self, news: News | None = None) -> Status:
         placed = self._roster.hear(news) if news else []
@@ -131,6 +137,16 @@ class Supervisor:
         except Exception as error:
             logger.exception("The supervisor failed")
             self._failure = f"the supervisor failed: {error!r}"
+
+    async def _log(self, model: str) -> None:
+        def engines() -> dict[str, EngineStatus]:
+            return {f"Engine {name} of {model}": slot.restarts.status for name, slot in self._slots.items()}
+
+        narrator = Narrator(engines())
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            for line in narrator.lines(engines(), time.monotonic()):
+                logger.warning("%s", line)
 
     def _add(self) -> None:
         def count() -> None:

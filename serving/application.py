@@ -36,6 +36,7 @@ def build_app(args: dict[str, Any]) -> serve.Application:
                 name=supervisor_name(number),
                 actor_class=ray.remote(Supervisor),
                 init_args=msgspec.to_builtins(config.supervisor_arguments(model)),  # `serve status` needs JSON
+                init_kwargs={"logged_as": model.name},
                 actor_options=options,
             )
         )

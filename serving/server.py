@@ -10,14 +10,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from moeray.cluster.narrator import Narrator
 from moeray.cluster.ray_engine import find_supervisors, ray_cluster, supervised, supervisor_name
 from moeray.cluster.status import EngineStatus, Status
 from moeray.errors import StartupError
 from moeray.messages import Capacity, Progress
 from moeray.serving.listening import local_url, reserve
 from moeray.serving.server_config import ModelConfig, ServerConfig, with_absolute_paths
-
-WAITING_SECONDS = 30  # between lines about an engine that waits for the cluster
 
 
 class Server:
@@ -63,21 +62,11 @@ class Server:
 
     def wait_for_failure(self, tell: Callable[[str], None]) -> str:
         """Tells what becomes of the engines, and returns the cause when no model has one that can start."""
-        seen = self._engines(statuses := self._statuses())
-        told_at: dict[str, float] = {}
+        narrator = Narrator(self._engines(statuses := self._statuses()))
         while not all(status.failure for status in statuses):
             time.sleep(1)
-            engines = self._engines(statuses := self._statuses())
-            for name in seen.keys() - engines.keys():
-                tell(f"{name} has been removed.")
-            for name, engine in engines.items():
-                for news in changes(seen.get(name), engine):
-                    tell(f"{name} {news}")
-                waiting = engine.progress.stage.startswith("Waiting")
-                if waiting and time.monotonic() > told_at.get(name, 0) + WAITING_SECONDS:
-                    told_at[name] = time.monotonic()
-                    tell(f"{name}: {engine.progress.stage}")
-            seen = engines
+            for line in narrator.lines(self._engines(statuses := self._statuses()), time.monotonic()):
+                tell(line)
         return statuses[0].failure or ""
 
     def drain(self, seconds: float) -> None:
@@ -146,18 +135,6 @@ class Server:
                 return [status.capacity for status in statuses if status.capacity]
             show(starting[0].progress if starting else Progress("Starting the routers"))
             time.sleep(0.1)
-
-
-def changes(before: EngineStatus | None, engine: EngineStatus) -> Iterator[str]:
-    if before is None:
-        before = EngineStatus()
-        yield "is being added, for the queue."
-    if engine.crashed_run != before.crashed_run:
-        yield f"is restarting, and its requests go on elsewhere or wait for it: {engine.crash}"
-    if engine.failure and not before.failure:
-        yield f"does not start: {engine.failure}"
-    if engine.run and engine.run != before.run:
-        yield "has recovered." if engine.crashed_run else "is ready."
 
 
 def can_chat(config: ModelConfig) -> bool:

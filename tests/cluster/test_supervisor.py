@@ -1,0 +1,58 @@
+"""The supervisor without Ray, over engines that a test starts and crashes."""
+
+import asyncio
+
+import pytest
+
+from moeray.cluster import supervisor
+from moeray.messages import Progress
+from tests.cluster.fake_fleet import in_a_loop
+from tests.cluster.fake_runner import capacity
+
+
+class Actors:
+    def __init__(self, config, all_engines, show):
+        self.nodes, self._show = [], show
+        self.placed, self.crashes = asyncio.Event(), asyncio.Queue()
+
+    async def place(self):
+        self._show(Progress("Waiting for 1 x 8 GPU"))
+        await self.placed.wait()
+
+    async def start(self):
+        return capacity(), "endpoint"
+
+    async def failure(self):
+        return await self.crashes.get()
+
+    async def stop(self):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def no_ray(monkeypatch):
+    monkeypatch.setattr(supervisor, "EngineActors", Actors)
+    monkeypatch.setattr(supervisor, "TICK_SECONDS", 0)
+    monkeypatch.setattr(supervisor, "NOTICE_SECONDS", 0)
+
+
+async def settle():
+    for _ in range(20):
+        await asyncio.sleep(0)
+
+
+@in_a_loop
+async def test_without_a_command_it_logs_what_it_waits_for_and_why_an_engine_crashed(caplog):
+    owner = supervisor.Supervisor({"model": "m"}, logged_as="qwen")
+    await settle()
+    actors = owner._slots["0"].actors
+    actors.placed.set()
+    await settle()
+    actors.crashes.put_nowait("rank 3 died")
+    await settle()
+    assert caplog.messages == [
+        "Engine 0 of qwen: Waiting for 1 x 8 GPU",
+        "Engine 0 of qwen is ready.",
+        "Engine 0 of qwen is restarting, and its requests go on elsewhere or wait for it: rank 3 died",
+        "Engine 0 of qwen has recovered.",
+    ]
