@@ -8,6 +8,7 @@ import msgspec
 from moeray.errors import StartupError
 
 QUEUE_SECONDS = 5.0  # a queue that lasts this long is no burst
+ARRIVAL_SECONDS = 2.0  # one shorter than this is of arrivals that wait for the next step, and keeps no engine
 ROOMY = 0.5  # an engine goes if the others would then be at most this full, in rows and in pages
 
 
@@ -42,9 +43,14 @@ class Autoscaler:
     def __init__(self, scaling: Scaling) -> None:
         self._scaling = scaling
         self._wish, self._since = 0, 0.0
+        self._no_queue_at = 0.0
 
     def change(self, now: float, engines: int, loads: Sequence[Load], rows: int) -> int:
         """1, -1 or 0. Of the `engines`, those that are ready have `loads`, and each has `rows` sequences at most."""
+        if not any(load.waiting for load in loads):
+            self._no_queue_at = now
+        elif self._wish < 0 and now - self._no_queue_at < ARRIVAL_SECONDS:
+            return 0
         wish = self._wish_for(engines, loads, rows)
         if wish != self._wish:
             self._wish, self._since = wish, now

@@ -23,7 +23,7 @@ def test_an_engine_goes_when_the_others_would_be_half_full_for_long_enough():
     assert changes((70, 2, [Load(2), Load(2)])) == [(60, -1)]
     assert changes((70, 2, [Load(3), Load(2)])) == []
     assert changes((70, 2, [Load(1, kv_usage=0.6), IDLE])) == []
-    assert changes((50, 2, [IDLE] * 2), (1, 2, [QUEUED, IDLE]), (50, 2, [IDLE] * 2)) == []
+    assert changes((50, 2, [IDLE] * 2), (3, 2, [QUEUED, IDLE]), (50, 2, [IDLE] * 2)) == []
     assert changes((70, 1, [IDLE])) == []
 
 
@@ -33,3 +33,7 @@ def test_an_engine_that_the_cluster_has_no_room_for_is_given_up_with_the_queue()
 
 def test_a_fixed_number_stays():
     assert changes((400, 2, [QUEUED] * 2), (400, 2, [IDLE] * 2), scaling=Scaling(num_engines=2)) == []
+
+
+def test_arrivals_that_wait_for_a_step_keep_no_engine():
+    assert changes(*[(6, 2, [Load(1), IDLE]), (1, 2, [Load(1, waiting=1), IDLE])] * 10) == [(60, -1)]
