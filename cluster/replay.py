@@ -94,9 +94,14 @@ class Journal:
         self._begin_trial()
 
     def open(self, line: Line) -> None:
-        """There is a new connection, whose scheduler knows none of the sequences."""
+        """There is a new connection, whose scheduler knows none of the sequences. It shares the others' queues."""
         if self.trial and self.trial.line.run == line.run:
             self.adjourn()
+        on_trial = self.trial and self.trial.entry
+        for other in self.lines.values():
+            unstarted = [entry for entry in reversed(other.sent.values()) if not entry.output and entry is not on_trial]
+            for entry in unstarted[: other.waiting]:
+                self._recall(entry, other)
         self.lines[line.name] = line
         self.send_held()
 

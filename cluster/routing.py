@@ -32,6 +32,7 @@ class Line:
     draining: bool = False
     sent: dict[int, "Entry"] = field(default_factory=dict)
     others: int = 0  # sequences of other routers, at the last report
+    waiting: int = 0  # in its queue, at the last report
     _cached: OrderedDict[int, None] = field(default_factory=OrderedDict)  # the least recently used first
 
     @property
@@ -40,6 +41,7 @@ class Line:
 
     def count(self, stats: Stats) -> None:
         self.others = max(0, stats.running + stats.waiting - len(self.sent))
+        self.waiting = stats.waiting
 
     def hits(self, keys: list[int]) -> int:
         return next((count for count, key in enumerate(keys) if key not in self._cached), len(keys))

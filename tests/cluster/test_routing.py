@@ -5,7 +5,8 @@ import random
 from moeray.cluster.roster import GONE_SECONDS, Roster
 from moeray.cluster.status import EngineStatus, News
 from moeray.messages import Sampling
-from tests.cluster.fake_fleet import Fleet, in_a_loop, tokens
+from tests.cluster.fake_fleet import FakeEngine, Fleet, in_a_loop, tokens
+from tests.cluster.fake_runner import expected_output
 
 
 async def cached_tokens(fleet):
@@ -38,6 +39,17 @@ async def test_a_popular_prefix_spreads_to_other_engines_under_load():
         fleet.client.submit([1] * 16 + [number % 12], Sampling(max_tokens=50))
     await fleet.step()
     assert fleet.sequences() == [30, 30]
+
+
+@in_a_loop
+async def test_a_new_engine_takes_its_share_of_the_queue():
+    fleet, sampling = Fleet(rows=4), Sampling(max_tokens=30)
+    streams = [fleet.client.submit([token], sampling) for token in range(12)]
+    await fleet.step(4)
+    fleet.engines["1"] = FakeEngine(fleet.sizes)
+    await fleet.step()
+    assert fleet.sequences() == [6, 6]
+    assert list(map(tokens, await fleet.finish(*streams))) == [expected_output([n], sampling) for n in range(12)]
 
 
 @in_a_loop
