@@ -18,6 +18,7 @@ from moeray.messages import Capacity, Progress
 DELAYS = (0.0, 2.0, 10.0)  # seconds before each try; a failed one may have met memory that was not free yet
 FAILED_DELAY = 60.0  # between the tries of an engine that has failed
 LEAST_START_LIMIT = 300.0  # seconds; a restart may take this long, or three times as long as the first start
+PATIENCE = (1, 4, 16)  # times that, for each try: a new node has no cache, and downloads the model first
 
 
 class Engine(Protocol):
@@ -54,18 +55,18 @@ class Restarts:
         for tries, delay in enumerate(itertools.chain(delays, itertools.repeat(FAILED_DELAY)), 1):
             await asyncio.sleep(delay)
             try:
-                return await self._start(engine)
+                return await self._start(engine, PATIENCE[min(tries, len(PATIENCE)) - 1])
             except (StartupError, EngineFailure) as error:
                 if tries >= len(delays):
                     self.status = replace(self.status, failure=failure.format(error))
                 await engine.stop()
 
-    async def _start(self, engine: Engine) -> None:
+    async def _start(self, engine: Engine, patience: int) -> None:
         while True:
             await engine.place()
             began = time.monotonic()
             try:
-                async with asyncio.timeout(self._start_limit):
+                async with asyncio.timeout(self._start_limit and patience * self._start_limit):
                     capacity, endpoint = await engine.start()
                 break
             except TimeoutError:

@@ -68,3 +68,11 @@ def test_three_failed_restarts_in_a_row_are_a_failure_until_one_works():
 def test_nodes_lost_while_starting_are_no_failure():
     engine = ScriptedEngine(Displaced(), 8, *[Displaced()] * 5, 7)
     assert not any(engine.failures) and engine.recoveries == [7]
+
+
+def test_later_tries_have_longer_for_a_node_that_must_download(monkeypatch):
+    limits, timeout = [], asyncio.timeout
+    monkeypatch.setattr(restarts, "LEAST_START_LIMIT", 300)
+    monkeypatch.setattr(asyncio, "timeout", lambda seconds: limits.append(seconds) or timeout(seconds))
+    ScriptedEngine(8, *[TimeoutError()] * 3, 7)
+    assert limits == [None, 300, 1200, 4800, 4800, 300]
