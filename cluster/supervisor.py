@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
+import ray
 from msgspec.structs import replace
 
 from moeray.cluster.engine_actors import EngineActors
@@ -96,9 +97,12 @@ class Supervisor:
     async def drain(self, node: str, seconds: float | None = None) -> bool:
         """Takes the node's routers and engines out of use, or every router. True if their sequences ended in time."""
         seconds = self._drain_seconds if seconds is None else seconds
+        here = ray.get_runtime_context().get_node_id()
 
         def busy() -> bool:
-            routers = [news for news in self._roster.routers if node in (news.node, EVERY_NODE)]
+            # Every engine ends with this node, and a router that is leaving too cannot wait for new ones.
+            nodes = {node, *filter(self._is_leaving, self._leaving)} if node == here else {node}
+            routers = [news for news in self._roster.routers if nodes & {news.node, EVERY_NODE}]
             slots = [slot for slot in self._slots.values() if node in slot.actors.nodes]
             return any(news.sequences for news in routers) or any(map(self._sequences_on, slots))
 

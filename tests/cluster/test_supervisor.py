@@ -1,10 +1,12 @@
 """The supervisor without Ray, over engines that a test starts and crashes."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
 from moeray.cluster import supervisor
+from moeray.cluster.status import News
 from moeray.messages import Progress
 from tests.cluster.fake_fleet import in_a_loop
 from tests.cluster.fake_runner import capacity
@@ -32,6 +34,7 @@ class Actors:
 @pytest.fixture(autouse=True)
 def no_ray(monkeypatch):
     monkeypatch.setattr(supervisor, "EngineActors", Actors)
+    monkeypatch.setattr(supervisor.ray, "get_runtime_context", lambda: SimpleNamespace(get_node_id=lambda: "own"))
     monkeypatch.setattr(supervisor, "TICK_SECONDS", 0)
     monkeypatch.setattr(supervisor, "NOTICE_SECONDS", 0)
 
@@ -56,3 +59,12 @@ async def test_without_a_command_it_logs_what_it_waits_for_and_why_an_engine_cra
         "Engine 0 of qwen is restarting, and its requests go on elsewhere or wait for it: rank 3 died",
         "Engine 0 of qwen has recovered.",
     ]
+
+
+@in_a_loop
+async def test_its_own_node_outlasts_the_streams_of_routers_that_leave_too():
+    owner = supervisor.Supervisor({"model": "m"})
+    await owner.status(News(router="r", node="router", sequences=1))
+    assert await owner.drain("own", 0)
+    assert not await owner.drain("router", 0)
+    assert await owner.drain("other", 0) and not await owner.drain("own", 0)
