@@ -8,7 +8,7 @@ from moeray.cluster.scaling import Load
 from moeray.cluster.status import Court, EngineStatus, News, Placed
 
 GONE_SECONDS = 5.0  # a router that has been silent for this long
-PLACEMENTS = 4096  # the latest are kept, and a new router begins with them
+PLACEMENTS = 4096  # the latest are kept, for routers that ask late
 
 
 class Roster:

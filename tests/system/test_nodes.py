@@ -1,6 +1,7 @@
 """Real clusters of several nodes. Each test runs a function of this file as a program, in namespaces of its own."""
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -55,6 +56,8 @@ def serve_deploy(model):
         wait_until(cluster, "RUNNING")
         expected = complete(proxied.url, "tiny")["choices"]
         assert health(proxied) == 200
+        logs = cluster.head.folder.glob("session_2*/logs/worker-*.err")
+        assert any(re.search(r"Engine \d of tiny is ready", log.read_text()) for log in logs)
         print("It answers through the proxy", flush=True)
 
         with stream(proxied, max_tokens=2000) as events:
