@@ -114,7 +114,7 @@ def test_a_frozen_or_dead_rank_is_named(cluster, number, words):
 def on_nodes(folder):
     with Cluster(workers=0) as cluster:
         nodes = [cluster.add(cores=2), cluster.add(cores=2)]
-        hosts = [node.wait().address for node in nodes]
+        hosts = [node.address for node in nodes]
 
         def joining(*flags):
             return doctor("--ray-address", cluster.address, *flags, prefix=cluster.head.prefix)
@@ -130,7 +130,7 @@ def on_nodes(folder):
         assert [each["data"]["ranks"] for each in checks if each["check"] == "all-reduce"] == [4, 4, 2, 2]
 
         os.environ["PYTHONPATH"] = pretend_triton(folder, "9.0.0")
-        odd = cluster.add().wait()
+        odd = cluster.add()
         ok, (versions, ranks) = joining("--ranks", "6", "--timeout", "30")
         assert not ok and f"9.0.0 on {odd.address}" in versions["message"]
         assert "Waiting for 6 x 1 CPU: 5 of the cluster's 5 are free" in ranks["message"]
