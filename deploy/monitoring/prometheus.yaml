@@ -1,6 +1,5 @@
 # For a Prometheus on the head node of a Ray cluster:
 #
-#   ln -s ~/.ray/auth_token deploy/monitoring/ray_auth_token
 #   prometheus --config.file deploy/monitoring/prometheus.yaml
 #
 # Ray keeps the list of its live nodes in the file below, so nodes that come and go need no edit here.
@@ -25,7 +24,5 @@ scrape_configs:
     metric_relabel_configs:
       - {action: labeldrop, regex: instance}
 
-  - job_name: ray  # the nodes' GPUs, memory and actors
+  - job_name: ray  # the nodes' GPUs, memory and actors; they answer 401 without RAY_AUTH_SKIP_METRICS=1
     file_sd_configs: *ray_nodes
-    authorization:
-      credentials_file: ray_auth_token  # beside this file

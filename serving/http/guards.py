@@ -18,7 +18,7 @@ class ApiKeyGuard:
 
     def __init__(self, app: ASGIApp, key: str, refuse: Callable[[RequestError, Scope], Response]) -> None:
         self._app = app
-        self._key = key.encode()
+        self._key = (key.strip() or key).encode()  # a file's last newline is no part of it; an empty key lets all in
         self._refuse = refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -34,10 +34,8 @@ def run(program, *arguments):
     return done.stdout
 
 
-def test_promtool_takes_the_configuration_and_passes_the_tests_of_the_rules(tmp_path):
-    shutil.copytree(FOLDER, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "ray_auth_token").touch()
-    run("promtool", "check", "config", *tmp_path.glob("prometheus*.yaml"))
+def test_promtool_takes_the_configuration_and_passes_the_tests_of_the_rules():
+    run("promtool", "check", "config", "prometheus.yaml", "prometheus.compose.yaml")
     run("promtool", "test", "rules", "rules.test.yaml")
 
 

@@ -45,7 +45,6 @@ def prometheus(head):
     with tempfile.TemporaryDirectory() as folder:
         text = (FOLDER / "prometheus.yaml").read_text().replace("/tmp/ray", str(head.folder.parent / "ray"))
         Path(folder, "prometheus.yaml").write_text(text.replace("15s", "3s"))
-        Path(folder, "ray_auth_token").write_text(os.environ["RAY_AUTH_TOKEN"])
         shutil.copy(FOLDER / "rules.yaml", folder)
         flags = [f"--config.file={folder}/prometheus.yaml", f"--storage.tsdb.path={folder}", "--log.level=warn"]
         with subprocess.Popen([*head.prefix, "prometheus", *flags, f"--web.listen-address={address}"]) as process:
@@ -157,7 +156,7 @@ def routers_on_one_port(model):
 
 
 def routers_behind_proxies(model):
-    """As KubeRay has it: several of Prometheus's targets answer, and each knows all the figures."""
+    """Several of Prometheus's targets answer, and each knows all the figures."""
     args = {"device": "cpu", "num_routers": 2, "models": [{"model": model, "served_model_name": "m", "num_engines": 2}]}
     with Cluster(workers=2, dashboard=True) as cluster, prometheus(cluster.head) as query:
         config = cluster.head.folder / "serve.yaml"
@@ -193,4 +192,5 @@ def test_prometheus_counts_what_the_clients_counted_and_fills_every_panel(scenar
 
 if __name__ == "__main__":
     isolate()
+    os.environ["RAY_AUTH_SKIP_METRICS"] = "1"
     globals()[sys.argv[1]](sys.argv[2])

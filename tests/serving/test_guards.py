@@ -147,6 +147,13 @@ def test_another_models_name_is_a_404_unless_any_is_accepted(server, folder_of):
         assert lenient.openai.chat.completions.create(model="other", messages=HELLO).model == "m"
 
 
+@pytest.mark.parametrize(("key", "status"), [("secret\n", 200), ("\n", 401)])
+def test_a_key_read_from_a_file_may_end_in_a_newline(folder_of, key, status):
+    with scripted_server(folder_of("qwen"), api_key=key) as server:
+        assert server.http.get("/v1/models").status_code == 401
+        assert server.http.get("/v1/models", headers={"x-api-key": "secret"}).status_code == status
+
+
 def test_the_key_guards_every_route_but_health_and_metrics(folder_of):
     with scripted_server(folder_of("qwen"), api_key="sesame", allowed_origins=["http://page.test"]) as server:
         for path in [*BODIES, "/tokenize", "/detokenize", "/v1/models", "/v1/responses/x", "/unknown", "/health/x"]:
