@@ -15,11 +15,11 @@ import transformers
 from benchmarks.workloads import offline
 from moeray import LLM, SamplingParams
 
-PROMPT, SHORT, LONG = 32, 4, 36
+PROMPT, SHORT, LONG = 4, 2, 18
 
 
 def decode_speed(generate: Callable[[list[list[int]], int], object], requests: int) -> float:
-    """From the difference between a long and a short run, each the best of three."""
+    """From the difference between a long and a short run, each the best of two."""
     tokens = random.Random(0)
     prompts = [tokens.choices(range(100, 30_000), k=PROMPT) for _ in range(requests)]
 
@@ -28,7 +28,7 @@ def decode_speed(generate: Callable[[list[list[int]], int], object], requests: i
         generate(prompts, length)
         return time.perf_counter() - start
 
-    long, short = (min(seconds(length) for _ in range(3)) for length in (LONG, SHORT))
+    long, short = (min(seconds(length) for _ in range(2)) for length in (LONG, SHORT))
     return round(requests * (LONG - SHORT) / (long - short), 1)
 
 

@@ -29,7 +29,7 @@ def attend_reference(
     out, page_size, places, first = torch.zeros_like(queries), cache.shape[3], positions.tolist(), 0
     live_rows, counts = rows[positions >= 0].unique_consecutive(return_counts=True)
     for row, count in zip(live_rows.tolist(), counts.tolist(), strict=True):
-        pages = cache[page_table[row, : places[first + count - 1] // page_size + 1]]
+        pages = cache.index_select(0, page_table[row, : places[first + count - 1] // page_size + 1])
         keys, values = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None]
         for start in range(first, first + count, QUERIES_AT_ONCE):
             tokens = slice(start, min(start + QUERIES_AT_ONCE, first + count))

@@ -1,10 +1,13 @@
 """The experts of a mixture-of-experts layer."""
 
+from collections import Counter
+
 import torch
 from torch import Tensor
 
+from moeray.kernels.activation import swiglu_reference
 from moeray.kernels.launch import kernel
-from moeray.kernels.linear import linear_reference
+from moeray.kernels.linear import product_reference
 from moeray.kernels.matmul import matmul, rows_in_tile
 from moeray.kernels.matrix import Matrix
 from moeray.kernels.matvec import matvec, mix_matvec
@@ -18,16 +21,22 @@ UNEVENNESS = 1.4  # a busy expert's tokens over the mean
 
 def run_experts_reference(x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
     chosen, slots = experts.flatten().sort(stable=True)
-    reached, loads = chosen.unique_consecutive(return_counts=True)
+    loads = Counter(chosen.tolist())
+    slots = slots[loads.pop(-1, 0) :]
+    if not loads:
+        return torch.zeros_like(x)
+
+    def each(rows: Tensor, stack: Matrix) -> Tensor:
+        parts = zip(rows.split_with_sizes(list(loads.values())), loads, strict=True)
+        return torch.cat([product_reference(part, stack.of_expert(e).dequantized(x.dtype)) for part, e in parts])
+
     tokens = slots // experts.shape[1]
-    outputs = [
-        linear_reference(linear_reference(rows, gate_up.of_expert(expert), is_gated=True), down.of_expert(expert))
-        if expert >= 0
-        else torch.zeros_like(rows)
-        for expert, rows in zip(reached.tolist(), x[tokens].split(loads.tolist()), strict=True)
-    ]
-    weighted = torch.cat(outputs) * weights.flatten()[slots, None]
-    return weighted.new_zeros(x.shape).index_add_(0, tokens, weighted).to(x.dtype)
+    outputs = each(swiglu_reference(each(x.index_select(0, tokens), gate_up)), down)
+    weighted = outputs * weights.take(slots)[:, None]
+    total = (
+        weighted.sum(0, keepdim=True) if len(x) == 1 else weighted.new_zeros(x.shape).index_add_(0, tokens, weighted)
+    )
+    return total.to(x.dtype)
 
 
 @kernel(run_experts_reference, by_token=[0, 1, 2])

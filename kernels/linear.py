@@ -12,17 +12,29 @@ from moeray.kernels.norm import Norm, add_norm_quantize, add_norm_reference
 from moeray.kernels.platform import platform_of
 from moeray.kernels.tiles import tile_table
 
+CPU_HAS_BFLOAT16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def product_reference(x: Tensor, weights: Tensor) -> Tensor:
+    """x times `weights` transposed, by whichever of torch's ways is quickest on this CPU."""
+    if x.dtype == torch.bfloat16 and x.is_cpu:
+        rows = x.shape[0]
+        if rows > 2 and not CPU_HAS_BFLOAT16:  # torch would read the weights for each row: 4 times slower for 16
+            return torch.cat([part.float() @ x.float().T for part in weights.split(1024)]).T.to(x.dtype).contiguous()
+        if rows <= 3 and CPU_HAS_BFLOAT16 and torch.backends.mkldnn.enabled:
+            # oneDNN repacks the weights at each call. For one row it read 3 GB/s on a core, and torch's own code 12.
+            torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+            try:
+                return torch.nn.functional.linear(x, weights)
+            finally:
+                torch.backends.mkldnn.enabled = True  # type: ignore[assignment]
+    return torch.nn.functional.linear(x, weights)
+
 
 def linear_reference(x: Tensor, matrix: Matrix, is_gated: bool = False, dtype: torch.dtype | None = None) -> Tensor:
-    weights = matrix.dequantized(x.dtype)
-    if x.is_cpu and len(x) > 2 and x.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        # torch would read the weights again for each row. For 16 rows on an AVX2 core, widening them is 4 times faster.
-        out = torch.cat([part.float() @ x.float().T for part in weights.split(1024)]).T.to(x.dtype).contiguous()
-    else:
-        # oneDNN repacks the weights at each call. For one bf16 row it read 3 GB/s on a core, and torch's own code 12.
-        with torch.backends.mkldnn.flags(enabled=len(x) > 3, deterministic=None, allow_tf32=None, fp32_precision=None):
-            out = torch.nn.functional.linear(x, weights)
-    return (swiglu_reference(out) if is_gated else out).to(dtype or x.dtype)
+    out = product_reference(x, matrix.dequantized(x.dtype))
+    out = swiglu_reference(out) if is_gated else out
+    return out.to(dtype) if dtype else out
 
 
 @kernel(linear_reference, by_token=[0])
