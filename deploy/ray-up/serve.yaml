@@ -1,4 +1,4 @@
-# What the cluster serves. A model's keys are the flags of `moeray serve`, with underscores; see docs/serve.md.
+# What the cluster serves. A model's keys are the flags of `moeray serve`, with underscores; see docs/scaling.md.
 applications:
   - name: moeray
     import_path: moeray:build_app

@@ -29,7 +29,7 @@ class Image:
 
 class Images:
     def __init__(self, folder):
-        self._folder = folder
+        self._containers = []
         self._buildah = ["buildah", f"--root={folder}/store", f"--runroot={folder}/run", "--storage-driver=overlay"]
         if BASE not in self._call("images", "--format={{.Name}}:{{.Tag}}"):
             container = self._call("from", "scratch")
@@ -53,8 +53,10 @@ class Images:
         env = {
             key: value for key, value in (each.split("=", 1) for each in config["Env"]) if key not in PACKAGE_SETTINGS
         }
-        root = self._call("mount", self._call("from", "--pull-never", name))
+        self._containers.append(self._call("from", "--pull-never", name))
+        root = self._call("mount", self._containers[-1])
         return Image(root, env, config.get("User", "0:0"), config.get("Entrypoint", []))
 
     def close(self):
-        self._call("rm", "--all")
+        for container in self._containers:
+            self._call("rm", container)
