@@ -7,7 +7,8 @@ import time
 import urllib.request
 
 url, deadline = sys.argv[1], time.monotonic() + float(sys.argv[2])
-headers = {"Content-Type": "application/json", "Authorization": f"Bearer {os.environ.get('MOERAY_API_KEY', '')}"}
+key = os.environ.get("MOERAY_API_KEY", "").strip()  # a Secret made from a file ends with a newline
+headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
 
 
 def call(path: str, body: dict | None = None) -> dict:

@@ -12,7 +12,9 @@
   "gpus_per_rank" "workers.gpusPerNode" "tensor_parallel_size" "parallel.tensor" "data_parallel_size" "parallel.data"
   "pipeline_parallel_size" "parallel.pipeline" "enable_expert_parallel" "parallel.expert" "num_engines" "engines.min"
   "min_engines" "engines.min" "max_engines" "engines.max" "num_routers" "routers.replicas"
-  "drain_seconds" "drainSeconds" "host" "service.type" "port" "service.port" -}}
+  "drain_seconds" "drainSeconds" "host" "service.type" "port" "service.port"
+  "models" "model, and a release for each" "router_resources" "routers.nodeSelector"
+  "supervisor_resources" "gcsFaultTolerance" "require_api_key" "apiKey.secret" -}}
 {{- range $key, $_ := .Values.options -}}
   {{- with get $own $key }}{{ fail (printf "options.%s is not for the chart; use %s" $key .) }}{{ end -}}
 {{- end -}}

@@ -26,6 +26,7 @@ exec ray start --block --no-redirect-output --log-color=false --object-store-mem
 {{/*
 Runs before SIGTERM, which ends Ray. The first seconds are for load balancers to stop sending. A head that
 takes the cluster with it drains every router. One that does not only waits, for the other pods may need it to drain.
+When a cluster is deleted, the head's Service goes first, and a pod that cannot reach the head then only waits too.
 */}}
 {{- define "moeray.drain" -}}
 {{- $v := .root.Values -}}
@@ -33,7 +34,7 @@ sleep 5
 {{ if and (eq .role "head") $v.gcsFaultTolerance.redisAddress -}}
 sleep {{ int $v.drainSeconds }}
 {{- else -}}
-moeray drain --seconds {{ int $v.drainSeconds }}{{ if eq .role "head" }} --all{{ end }}
+moeray drain --seconds {{ int $v.drainSeconds }} {{ if eq .role "head" }}--all{{ else }}|| sleep {{ int $v.drainSeconds }}{{ end }}
 {{- end }}
 {{- end }}
 

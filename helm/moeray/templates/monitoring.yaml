@@ -15,7 +15,10 @@ spec:
     - port: http
       interval: 15s
       params: {once: ["true"]}
-      relabelings: [{action: replace, targetLabel: job, replacement: "moeray/{{ $.Release.Namespace }}/{{ $.Release.Name }}"}]
+      relabelings:
+        - {action: replace, targetLabel: job, replacement: "moeray/{{ $.Release.Namespace }}/{{ $.Release.Name }}"}
+        {{- /* During an upgrade there are two clusters, whose counters must not share a series. */}}
+        - {action: replace, targetLabel: moeray_cluster, sourceLabels: [__meta_kubernetes_pod_label_moeray_cluster]}
       metricRelabelings: [{action: labeldrop, regex: instance|pod|container}]
     - port: metrics
       relabelings: [{action: replace, targetLabel: job, replacement: "ray/{{ $.Release.Namespace }}/{{ $.Release.Name }}"}]
