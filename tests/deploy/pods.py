@@ -71,8 +71,7 @@ class Release:
         services = {each["spec"]["ports"][0]["name"]: each["metadata"]["name"] for each in manifests.all("Service")}
         self._names = {name: {"http": ROUTER, "gcs-server": HEAD}[port] for port, name in services.items()}
         self.url = f"http://{ROUTER}:8000"
-        self.router, self.head = self.start("router", ROUTER), self.start("head", HEAD)  # the router must wait
-        wait_for(lambda: self.head.passes("startupProbe"), 600)
+        self.head, self.router = self.start("head", HEAD), self.start("router", ROUTER)
         self.workers = [self.start("worker", address) for address in WORKERS]
         if manifests.all("RayService"):
             wait_for(lambda: self.dashboard(yaml.safe_load(manifests.serve_config)), 600)
@@ -86,7 +85,10 @@ class Release:
         wait_for(lambda: all([pod.passes("readinessProbe") for pod in self.pods]), 900)  # noqa: C419
 
     def start(self, role, address):
-        return Pod(self._network, self._image, self._manifests, self._manifests.pods[role], address, self._names)
+        """Waits for it: on a busy machine, nodes that start together run into Ray's time limits."""
+        pod = Pod(self._network, self._image, self._manifests, self._manifests.pods[role], address, self._names)
+        wait_for(lambda: pod.passes("startupProbe"), 600)
+        return pod
 
     def helm_test(self):
         pod = Pod(self._network, self._image, self._manifests, self._manifests.one("Pod"), "192.0.2.20", self._names)
