@@ -19,7 +19,9 @@ UNSORTED_TOKENS = 2
 UNEVENNESS = 1.4  # a busy expert's tokens over the mean
 
 
-def run_experts_reference(x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+def run_experts_reference(
+    x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, load: float | None = None
+) -> Tensor:
     chosen, slots = experts.flatten().sort(stable=True)
     loads = Counter(chosen.tolist())
     slots = slots[loads.pop(-1, 0) :]
@@ -40,15 +42,17 @@ def run_experts_reference(x: Tensor, experts: Tensor, weights: Tensor, gate_up: 
 
 
 @kernel(run_experts_reference, by_token=[0, 1, 2])
-def run_experts(x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+def run_experts(
+    x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, load: float | None = None
+) -> Tensor:
     """For each token of x [tokens, H], the sum of weight * down[e] (silu(gate[e] x) * up[e] x) over its experts e.
 
     `experts` and `weights` are [tokens, top_k], and expert -1 adds nothing. `gate_up` is [E, 2 * I, H] with the gate
-    first, and `down` is [E, H, I].
+    first, and `down` is [E, H, I]. `load` is an expert's mean number of tokens, for when many choices are -1.
     """
     if len(x) <= UNSORTED_TOKENS and not platform_of(x.device).deterministic:
         return mix_matvec(matvec(x, gate_up, is_gated=True, experts=experts), down, experts, weights)
     count = len(down.values)
-    order = permute(experts, count, rows_in_tile(UNEVENNESS * experts.numel() / count, gate_up))
+    order = permute(experts, count, rows_in_tile(UNEVENNESS * (load or experts.numel() / count), gate_up))
     inner = matmul(x, gate_up, is_gated=True, order=order)
     return mix(matmul(inner, down, dtype=x.dtype, order=order), experts, weights)

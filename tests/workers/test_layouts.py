@@ -3,6 +3,8 @@
 import functools
 import itertools
 import random
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,11 +13,15 @@ from llguidance import LLMatcher
 from msgspec.structs import replace
 
 from moeray.config import EngineConfig
+from moeray.kernels import experts
+from moeray.kernels.attention_plan import PlanSize
 from moeray.kernels.quantize import quantize_reference
 from moeray.messages import Sampling, Submit, Thinking
-from tests.devices import ON_GPU, relative_error
+from moeray.workers.warmup import NO_WORK
+from tests.devices import ON_GPU, relative_error, use_triton
 from tests.tiny_models import save_fp8_twin, save_tiny
 from tests.workers.ranks import Engine, logprobs_of, tokens_of
+from tests.workers.steps import start
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="test_ranks_on_gpu.py is for GPUs")
 
@@ -111,6 +117,17 @@ def test_a_layout_matches_transformers_and_one_rank(pool, folder_of, name, field
     if config.enable_expert_parallel and name == "shared":
         tokens, layers, top_k = sum(sum(step.counts) for steps in engine.steps for step in steps), 4, 2
         assert sum(own.tokens for own in engine.loads) == tokens * layers * top_k
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_tiles_are_as_tall_as_an_experts_own_tokens(folder_of, monkeypatch, whole):
+    """Two groups of 6 tokens choose 2 of 6 experts, so an expert gets 4, wherever it is."""
+    twins = SimpleNamespace(rank=0, size=2, all_gather=lambda x: torch.stack([x, x]), all_to_all=lambda x, *_: x)
+    runner = start(config_for(folder_of("shared"), **layout(dp=2, whole=whole)), twins)
+    use_triton(monkeypatch)
+    with mock.patch.object(experts, "rows_in_tile", return_value=16) as asked:
+        runner.run_eagerly(runner.model.one_of_each(), NO_WORK, PlanSize(6, 6, 0), fixed_shape=True)
+    assert {call.args[0] for call in asked.call_args_list} == {4 * experts.UNEVENNESS}
 
 
 def test_an_fp8_model_dispatches_in_fp8(pool, tmp_path):

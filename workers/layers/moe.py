@@ -12,7 +12,6 @@ from moeray.kernels.linear import norm_linear
 from moeray.kernels.norm import Norm
 from moeray.kernels.routing import route
 from moeray.workers.batch import Batch
-from moeray.workers.collectives.group import Group
 from moeray.workers.layers.decoder import Decoder
 from moeray.workers.layers.dispatch import Dispatch
 from moeray.workers.layers.mlp import feed_forward_pieces
@@ -58,7 +57,7 @@ class MoE:
         weights, stage, balancing = shard.weights, shard.mesh.stage, shard.config.balancing
         holder = (stage.rank, stage.size) if self.whole_experts else (0, 1)
         self.slots = Slots(experts, balancing.num_redundant_experts if balancing else 0, *holder, weights.device)
-        channels = range(inner) if self.whole_experts else _own_channels(inner, stage)
+        channels = range(inner) if self.whole_experts else _own_channels(inner, shard)
         pieces = zip(*(layout(expert, experts, hidden, inner, channels) for expert in range(experts)), strict=True)
         self.gate_up, self.down = (weights.stack(part, self.slots.own, self.slots.each) for part in pieces)
         self.router = weights.matrix([Piece.of(router, (experts, hidden))], quantizable=False)
@@ -79,7 +78,8 @@ class MoE:
         own, rows = range(group.rank * size, (group.rank + 1) * size), x[group.rank * size :][:size]
         shared = self.shared.start(rows) if self.shared and len(rows) else None
         dispatch = Dispatch(self.mesh.stage, self.slots, self.format, own, batch.fixed_shape or not self.whole_experts)
-        out = dispatch.combine(run_experts(*dispatch.send(x, experts, weights), self.gate_up, self.down))
+        load = self.mesh.stage.size * size * self.top_k / self.slots.table.size
+        out = dispatch.combine(run_experts(*dispatch.send(x, experts, weights), self.gate_up, self.down, load))
         if shared:
             out[: len(rows)].add_(shared())
         return group.all_gather(out).flatten(0, 1)[: len(x)]
@@ -89,10 +89,16 @@ def expert_layers(model: Decoder) -> list[MoE]:
     return [layer for layer, _ in model.layers if isinstance(layer, MoE)]
 
 
-def _own_channels(inner: int, stage: Group) -> range:
+def _own_channels(inner: int, shard: Shard) -> range:
+    stage = shard.mesh.stage
     size, left = divmod(inner, stage.size)
     if left:
         raise StartupError(
             f"{inner} expert channels do not divide over {stage.size} ranks; add --enable-expert-parallel"
+        )
+    if shard.kv.platform.uses_triton and size * shard.weights.dtype.itemsize % 16:  # the copy engine's alignment
+        raise StartupError(
+            f"a rank's {size} expert channels do not fill a multiple of 16 bytes, which the kernels need; "
+            "use fewer ranks, or add --enable-expert-parallel"
         )
     return range(stage.rank * size, (stage.rank + 1) * size)
