@@ -76,3 +76,11 @@ def test_a_request_has_one_outcome_in_any_batch_at_any_chunk_size_with_or_withou
 def test_without_the_flag_the_same_batches_change_the_bits(tiny_moe):
     with engine(tiny_moe, next(iter(MODELS)), BUDGETS[0]) as llm:
         assert max(map(len, outcomes(llm, 2))) > 1
+
+
+def test_alternatives_that_tie_do_not_depend_on_how_many_another_request_wants(tiny_moe):
+    own, other = (SamplingParams(max_tokens=20, temperature=0, ignore_eos=True, logprobs=count) for count in (4, 20))
+    with LLM(str(tiny_moe), dtype="bfloat16", device="cpu", deterministic=True) as llm:  # its logits have 8 bits
+        alone = llm.generate(WATCHED[-1:], own)[0]
+        beside = llm.generate(WATCHED[-1:] * 2, [own, other])[0]
+    assert bits(alone) == bits(beside)

@@ -15,6 +15,7 @@ from moeray.config import EngineConfig
 from moeray.messages import GRAMMAR_COMPILED, GRAMMAR_FAILED, GRAMMAR_PENDING, Admission, Sampling, Thinking
 from moeray.workers.sampling.grammar import Grammars
 from moeray.workers.sampling.rules import Draws
+from moeray.workers.sampling.thinking_budget import ThinkingBudget
 from tests.serving.samples import CHAT_TOOL, CITY, HELLO
 from tests.serving.scripted import END, VOCABULARY, write_model
 from tests.tiny_models import save_tiny
@@ -72,6 +73,19 @@ def test_reasoning_is_free_until_its_budget_and_the_grammar_follows_it(llm, toke
 def test_a_budget_leaves_alone_a_reply_that_does_not_think(llm, token):
     params = SamplingParams(max_tokens=6, logit_bias={token("a"): 100}, thinking_token_budget=2)
     assert llm.chat(HELLO, params)[0].outputs[0].text == "aaaaaa"
+
+
+def test_a_sequence_that_resumes_past_its_budget_draws_as_if_it_had_not_stopped():
+    tokens, sampling = [5, 5, 5, 1, 5], Sampling(max_tokens=9, thinking=Thinking(1, 2, opened=False, budget=1))
+
+    def last_logits(known):
+        (rule := ThinkingBudget()).admit(Admission(0, tokens[:known], 1, 0, sampling))
+        for length in range(known, len(tokens) + 1):
+            arrays = np.array([[0], [length], [1]])
+            rule.apply(logits := torch.zeros(1, 8), Draws(*arrays, None, {0: tokens[:length]}.get, {}))
+        return logits
+
+    assert torch.equal(last_logits(1), last_logits(5))
 
 
 def test_a_required_call_is_made_by_a_model_that_knows_no_tools(llm):

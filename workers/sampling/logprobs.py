@@ -3,9 +3,11 @@
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from moeray.kernels.logprobs import log_softmax
+from moeray.kernels.platform import platform_of
 from moeray.messages import Admission, Logprobs
 from moeray.workers.rows import RowTable, Work
 from moeray.workers.transfer import upload
@@ -14,12 +16,21 @@ PROMPT_TOKENS_AT_ONCE = 128  # bounds the logits of a long prompt
 UNWANTED = -1
 
 
+def _likeliest(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """How `topk` orders a tie depends on `count`, which another request may set. So a deterministic tie goes by id."""
+    if not platform_of(logprobs.device).deterministic:
+        return logprobs.topk(count)
+    keys = logprobs.abs().view(torch.int32).long().mul_(1 << 32)  # positive floats are in the order of their bits
+    ids = keys.add_(torch.arange(keys.shape[1], device=keys.device)).topk(count, largest=False).indices
+    return logprobs.gather(1, ids), ids
+
+
 class Report:
     """Logprobs on their way to the host."""
 
     def __init__(self, logprobs: Tensor, tokens: Tensor, alternatives: list[int]) -> None:
-        top = logprobs.topk(min(max(alternatives), logprobs.shape[1]))
-        parts = logprobs.gather(1, tokens[:, None].long())[:, 0], top.indices, top.values
+        values, ids = _likeliest(logprobs, min(max(alternatives), logprobs.shape[1]))
+        parts = logprobs.gather(1, tokens[:, None].long())[:, 0], ids, values
         self.parts, self.alternatives = [part.to("cpu", non_blocking=True) for part in parts], alternatives
 
     def read(self) -> list[Logprobs]:

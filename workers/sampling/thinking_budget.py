@@ -19,7 +19,8 @@ class ThinkingBudget:
 
     def apply(self, logits: Tensor, draws: Draws) -> None:
         for index, row in enumerate(draws.rows.tolist() if self.rows else ()):
-            if row in self.rows and draws.lengths[index] >= self.rows[row][0]:
+            # At that length alone: a sequence that resumes past it must go on as if it had never stopped.
+            if row in self.rows and draws.lengths[index] == self.rows[row][0]:
                 _, thinking = self.rows.pop(row)
                 output = draws.host_tokens(row)[draws.prompt_lengths[index] :]
                 if (thinking.opened or thinking.start in output) and thinking.end not in output:
