@@ -5,6 +5,7 @@ import subprocess
 from moeray.cluster.planning.gpus import GPUS, Cluster, Gpu
 from moeray.cluster.planning.layouts import Planner
 from moeray.config import EngineConfig
+from moeray.errors import StartupError
 
 
 def fitted(config: EngineConfig, engines: int) -> EngineConfig:
@@ -29,10 +30,18 @@ def _fit_here(config: EngineConfig, count: int, each_node: int) -> EngineConfig:
 def local_gpu() -> Gpu:
     """This node's smallest. The driver is asked, as CUDA sees no GPU that Ray has not handed out."""
     query = ["nvidia-smi", "--query-gpu=name,memory.total,memory.reserved,compute_cap", "--format=csv,noheader,nounits"]
-    found = []
-    for line in subprocess.run(query, capture_output=True, text=True, check=True).stdout.splitlines():
-        name, total, reserved, capability = map(str.strip, line.rsplit(",", 3))
-        like = next((gpu for gpu in GPUS if gpu.name in name.replace("-", " ").split()), Gpu(name, 0))
-        usable = int(total) - (int(reserved) if reserved.isdigit() else 0)
-        found.append(like._replace(name=name, gibibytes=usable / 1024, capability=round(10 * float(capability))))
-    return min(found, key=lambda gpu: gpu.gibibytes)
+    try:
+        lines = subprocess.run(query, capture_output=True, text=True, check=True).stdout.splitlines()
+        return min(map(_read_gpu, lines), key=lambda gpu: gpu.gibibytes)
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
+        raise StartupError(
+            f"cannot choose a layout, as nvidia-smi does not tell the GPUs' memory ({error}); "
+            "give --tensor-parallel-size"
+        ) from None
+
+
+def _read_gpu(line: str) -> Gpu:
+    name, total, reserved, capability = map(str.strip, line.rsplit(",", 3))
+    like = next((gpu for gpu in GPUS if gpu.name in name.replace("-", " ").split()), Gpu(name, 0))
+    usable = int(total) - (int(reserved) if reserved.isdigit() else 0)
+    return like._replace(name=name, gibibytes=usable / 1024, capability=round(10 * float(capability)))

@@ -43,7 +43,8 @@ def kv_tokens(rank: "Footprint", config: EngineConfig, cluster: Cluster) -> int:
     activations += slots * (rank.hidden + rank.experts.inner)
     tables = 4 * rank.step_sequences * (LOGITS_COPIES * rank.vocab + rank.context)
     left = allowed - rank.weight_bytes - activations * rank.itemsize - tables - GRAPH_BYTES_EACH_LAYER * rank.layers
-    return max(int(left // (rank.token_bytes * config.block_size)), 0) * config.block_size
+    pages = max(int(left // (rank.token_bytes * config.block_size)), 0)
+    return min(pages, config.num_gpu_blocks_override or pages) * config.block_size
 
 
 def traffic(rank: "Footprint", load: Load, config: EngineConfig, cluster: Cluster) -> Traffic:

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from moeray.config import EngineConfig
 from moeray.errors import StartupError
 
 GIB = 1 << 30
@@ -45,6 +46,11 @@ class Cluster(NamedTuple):
     gpus: int
     each_node: int = 8
     network_gigabits: float = 400  # a second, for each GPU
+
+    def engines(self, config: EngineConfig) -> int:
+        """How many it holds, as no tensor-parallel group may cross nodes."""
+        size, (nodes, rest) = config.tensor_parallel_size, divmod(self.gpus, self.each_node)
+        return (nodes * (self.each_node // size) + rest // size) * size // config.ranks
 
 
 def read_gpus(text: str) -> tuple[Gpu, int]:

@@ -55,6 +55,11 @@ def shardings(config: EngineConfig, gpus: int, each_node: int, has_experts: bool
 
 def lay_out(config: EngineConfig, cluster: Cluster) -> Layout:
     """Raises `StartupError` if the model does not divide or fit so."""
+    if not cluster.engines(config):
+        raise StartupError(
+            f"tensor-parallel groups of {config.tensor_parallel_size} do not fit nodes of {cluster.each_node} GPUs; "
+            "lower --tensor-parallel-size and cross nodes by data or pipeline, or set --gpus-per-node"
+        )
     ranks = footprints(config, cluster.gpu.capability)
     groups, stages = config.data_parallel_size, config.pipeline_parallel_size
     tokens, weight_bytes = min(kv_tokens(rank, config, cluster) for rank in ranks), max(r.weight_bytes for r in ranks)

@@ -35,6 +35,8 @@ def plan(
     except ValueError as error:
         raise StartupError(str(error)) from None
     cluster = Cluster(*read_gpus(gpus), gpus_per_node, network_gbps)
+    if config.device == "cpu" or config.gpus_per_rank < 1:
+        raise StartupError("a plan gives each rank a whole GPU; leave out --device cpu and --gpus-per-rank")
     if config.ranks > cluster.gpus:
         raise StartupError(f"{config.ranks} ranks need more than --gpus {gpus}; lower the parallel sizes")
     if config.ranks > 1:
@@ -92,6 +94,6 @@ def command_for(layout: Layout, cluster: Cluster) -> str:
             words.append(f"--{flag}" if value else f"--no-{flag}")
         else:
             words += [f"--{flag}", json.dumps(value) if isinstance(value, dict) else str(value)]
-    if (engines := cluster.gpus // config.ranks) > 1:
+    if (engines := cluster.engines(config)) > 1:
         words += ["--num-engines", str(engines)]
     return shlex.join(words + ["--ray-address", "auto"] * (cluster.gpus > cluster.each_node))

@@ -53,6 +53,12 @@ def test_the_first_layout_takes_the_fewest_gpus_and_every_command_is_one_that_se
         assert (given["model"], given["hf_overrides"], given["enable_prefix_caching"]) == (model, {"a": "b c"}, False)
 
 
+def test_engines_are_only_as_many_as_the_nodes_hold_whole(model):
+    flags = ["--gpus", "12xH100", "--gpus-per-node", "6", "-tp", "4", "--num-gpu-blocks-override", "10", "--json"]
+    [layout] = json.loads(plan(model, *flags))
+    assert "--num-engines 2 " in layout["command"] and layout["kv_tokens"] == 640
+
+
 def test_a_tensor_parallel_step_sends_two_ring_all_reduces_a_layer(model):
     [layout] = json.loads(plan(model, "--gpus", "4xH100", "-tp", "4", "--json"))
     assert layout["sent_bytes"] == 32 * 2 * (2 * 3 / 4) * 32 * 4096 * 2
@@ -70,6 +76,9 @@ def test_a_size_that_heads_do_not_divide_over_gets_stages_and_an_unknown_gpu_no_
         (["8xH1000"], "H200"),
         (["0xH100"], "8xH100"),
         (["H100", "-tp", "2"], "2 ranks"),
+        (["16xH100", "-tp", "16"], "groups of 16 do not fit nodes of 8"),
+        (["2xH100", "--gpus-per-rank", "0.5"], "whole GPU"),
+        (["512xH100", "-dp", "512"], "28 expert channels .* --enable-expert-parallel"),
     ],
 )
 def test_what_cannot_work_is_refused_with_the_cause(model, words, cause):
@@ -87,3 +96,13 @@ def test_the_driver_tells_which_gpu_a_node_has(tmp_path, monkeypatch):
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     assert local_gpu()[1:3] == (40, 80)
+
+
+@pytest.mark.parametrize("script", [None, "exit 9", "echo 'NVIDIA H100, [Insufficient Permissions], [N/A], 9.0'"])
+def test_a_driver_that_does_not_tell_is_named_with_the_way_out(tmp_path, monkeypatch, script):
+    if script:
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(StartupError, match=r"nvidia-smi.*--tensor-parallel-size"):
+        local_gpu()
