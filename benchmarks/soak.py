@@ -1,6 +1,6 @@
 """Usage: python -m benchmarks.soak [--requests N] [--seed N] [FLAG of moeray serve ...]
 
-Sends mixed requests to a server on a tiny checkpoint, and cancels a third of them at random moments. It prints each
+Sends mixed requests to a server on a tiny checkpoint, and cancels about 40% of them at random moments. It prints each
 process's own memory after every fifth of them. It exits with 1 if one grew by more than 4 MiB after the second
 fifth, by when the bounded caches are full, or if a request failed or a page is still held.
 """
