@@ -179,7 +179,8 @@ def drain_routers(name: str, seconds: float) -> None:
     # A router that has died or hangs has no stream that could finish.
     with contextlib.suppress(RayError, RayServeException, TimeoutError):
         draining = serve.get_app_handle(name).broadcast("drain", seconds)
-        draining.results(timeout_s=seconds + 5 * LAST_WORDS_SECONDS, return_exceptions=True)
+        # Not `results`: it waits on a thread, which Python would join at exit though a signal has ended the drain.
+        asyncio.run(asyncio.wait_for(draining.results_async(return_exceptions=True), seconds + 5 * LAST_WORDS_SECONDS))
 
 
 def remove_routers(name: str) -> None:
