@@ -36,6 +36,7 @@ def actors(title=""):
     return {pid for pid, found in titles.items() if found.startswith(f"ray::{title}")}
 
 
+@pytest.mark.slow
 def test_server_outlives_its_killed_command_until_replaced_and_then_cleans_up(address, tiny_moe):
     joining = ("--ray-address", address, "--device", "cpu")
     others = actors("WorkerActor") | actors("Serve")

@@ -126,6 +126,7 @@ def test_more_gpus_than_the_machine_has_are_refused(tiny_moe, monkeypatch):
     assert "--device cpu" in refusal(tiny_moe, "--port", "0", "--device", "cuda")
 
 
+@pytest.mark.slow
 def test_refusal_by_a_worker_reaches_the_user_and_leaves_nothing(tiny_moe):
     server = Server(tiny_moe, "--hf-overrides", '{"architectures": ["NoSuchForCausalLM"], "model_type": "no_such"}')
     try:

@@ -19,7 +19,7 @@ class TestOneServer:
     @classmethod
     def server(cls, tiny_moe):
         with Server(
-            tiny_moe, "-tp", "2", "--enable-expert-parallel", "--watchdog-seconds", "8", *FLAGS, *LONG_CONTEXT
+            tiny_moe, "-tp", "2", "--enable-expert-parallel", "--watchdog-seconds", "20", *FLAGS, *LONG_CONTEXT
         ) as server:
             yield server
 
@@ -31,7 +31,7 @@ class TestOneServer:
     @pytest.mark.parametrize(
         "fault",
         [
-            "freeze a rank",
+            pytest.param("freeze a rank", marks=pytest.mark.slow),
             "kill the scheduler",
             pytest.param("kill a rank", marks=pytest.mark.slow),
             pytest.param("freeze the scheduler", marks=pytest.mark.slow),

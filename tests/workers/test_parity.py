@@ -41,6 +41,7 @@ def test_one_rank_matches_transformers(models, name):
     assert_matches(logits_by_steps(start(config_for(folder)), SEQUENCES, SCHEDULE), expected, name)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="the other tests run the kernels")
 def test_a_whole_model_on_interpreted_kernels_matches_transformers(models, monkeypatch):
     use_triton(monkeypatch)
