@@ -22,7 +22,7 @@ ISOLATED = "MOERAY_TEST_ISOLATED"
 UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 SUBNET = "192.0.2"
 # Ray gives a silent node up after 20 s, in place of a minute.
-RAY_SETTINGS = {"enable_metrics_collection": False, "health_check_period_ms": 1000, "health_check_timeout_ms": 3000}
+RAY_SETTINGS = {"health_check_period_ms": 1000, "health_check_timeout_ms": 3000}
 BIN = Path(sys.executable).parent
 
 
@@ -56,7 +56,7 @@ class Node:
         shell(f"{network}; mount --bind {self.folder} {folder}/ray", *self.prefix)
         start = [BIN / "ray", "start", "--node-ip-address", self.address, "--object-store-memory", 80 << 20, *flags]
         with open(self.folder / "start.log", "wb") as log:
-            command = [*self.prefix, *map(str, start), "--include-log-monitor", "false"]
+            command = [*self.prefix, *map(str, start)]
             # On a busy machine a raylet can give up on its agent, after a time that has no setting.
             started = any(subprocess.call(command, stdout=log, stderr=log) == 0 for _ in range(3))
         assert started, (self.folder / "start.log").read_text()
@@ -92,6 +92,8 @@ class Cluster:
     """A head without cores, and workers with one each: so an engine's ranks are on different nodes."""
 
     def __init__(self, workers, dashboard=False):
+        """Without the `dashboard`, Ray also gathers no logs and no metrics, which spares the CPU."""
+        self._flags = ["--include-log-monitor", dashboard]
         assert ISOLATED in os.environ
         self._folder = Path(tempfile.mkdtemp(prefix="nodes-", dir="/tmp"))
         self._numbers = itertools.count(2)
@@ -112,7 +114,7 @@ class Cluster:
         shell("ip link set lo up; ip link add bridge0 address 02:00:00:00:00:01 up type bridge")  # or it takes a port's
         shell(f"ip address add {SUBNET}.1/24 dev bridge0")
         flags = ["--head", "--num-cpus", 0, "--include-dashboard", dashboard]
-        flags += ["--system-config", json.dumps(RAY_SETTINGS)]
+        flags += ["--system-config", json.dumps(RAY_SETTINGS | {"enable_metrics_collection": dashboard}), *self._flags]
         self.head = Node(next(self._numbers), self._folder, flags)
         self.address = f"{self.head.address}:6379"
         self.workers = []
@@ -128,7 +130,8 @@ class Cluster:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def add(self, cores=1):
-        self.workers.append(Node(next(self._numbers), self._folder, ["--address", self.address, "--num-cpus", cores]))
+        flags = ["--address", self.address, "--num-cpus", cores, *self._flags]
+        self.workers.append(Node(next(self._numbers), self._folder, flags))
         return self.workers[-1]
 
     def remove(self, node):
