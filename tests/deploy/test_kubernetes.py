@@ -116,7 +116,7 @@ def kubernetes(control_plane, tmp_path):
 
 def need_kind(kubernetes, kind):
     if not kubernetes.knows(kind):
-        pytest.skip(f"needs the definition of {kind} in MOERAY_TEST_CRDS; see Testing in docs/kubernetes.md")
+        pytest.skip(f"needs the definition of {kind} in MOERAY_TEST_CRDS; see Deployment in docs/checks.md")
 
 
 def as_pod(role, template):
