@@ -1,7 +1,5 @@
 """One rank of an engine. Ray makes an actor of it; with one rank it also runs without Ray."""
 
-import time
-from collections import deque
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -12,15 +10,13 @@ from moeray.workers.balancing.balancer import follow_load
 from moeray.workers.collectives import rendezvous as meeting
 from moeray.workers.collectives.nccl import load_nccl
 from moeray.workers.hardware import choose_platform
+from moeray.workers.loop import StepLoop
 from moeray.workers.moving.mover import Mover
 from moeray.workers.sampling.pending import PendingStep
 from moeray.workers.startup import Startup
 
 SHORT_STEP_TOKENS = 16  # on an H100 such a step can take 2 ms, of which launching it takes 1.5
 LEAST_FETCH_TOKENS = 256  # on a GPU, a step of this many takes about as long as the steps that a fetch waits for
-MOVE_SECONDS = 1e-4  # between looks at its moves: a transfer's thread needs Python's lock
-LOAD_SECONDS = 1.0  # between a busy rank's reports of its experts' load
-REST_SECONDS = 0.05  # a rank that has had no step for this long reports at once
 
 
 class Worker:
@@ -65,26 +61,9 @@ class Worker:
         return pending
 
     def run(self, connect: Callable[[], StepLink]) -> None:
-        """Serves steps for ever. While one runs it polls: blocking on the GPU or on the link would starve the other."""
-        link, in_flight = connect(), deque[PendingStep]()
-        reported = time.monotonic()
-        while True:
-            for moved in self.mover.ended() if self.mover.busy else ():
-                link.send(moved)
-            if in_flight and in_flight[0].ready():
-                result = in_flight.popleft().result()
-                if self.mesh.is_last and self.mesh.tensor.rank == 0:
-                    link.send(result)
-                rest = 0 if self.mover.busy else REST_SECONDS
-                if time.monotonic() > reported + LOAD_SECONDS or not (in_flight or link.poll(rest)):
-                    link.send(self.expert_load.read())
-                    reported = time.monotonic()
-            elif isinstance(order := link.receive(wait=not (in_flight or self.mover.busy)), Step):
-                in_flight.append(self.launch(order))
-            elif order:
-                self.mover.start(order)
-            elif self.mover.busy:
-                time.sleep(MOVE_SECONDS)
+        """Serves steps for ever."""
+        answers = self.mesh.is_last and self.mesh.tensor.rank == 0
+        StepLoop(connect(), self.launch, self.mover, self.expert_load.read, answers).run()
 
     def _report(self, progress: Progress) -> None:
         self._progress = progress
