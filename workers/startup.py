@@ -138,30 +138,12 @@ class Startup:
     def _allocate(self, kv: PagedKV, capacity: Capacity) -> None:
         kv.allocate(capacity.pages // self.groups, capacity.slots // self.groups)
 
-    def _state_slots(self, kv: PagedKV, room: int) -> int:
-        """0 if no stage keeps state."""
-        if smallest(self.group, not kv.states, self.platform.device):
-            return 0
-        slots = self.config.state_slots(room, kv.state_bytes, kv.page_bytes, kv.page_size)
-        return smallest(self.group, slots, self.platform.device)
-
     def _capacity(self, runner: Runner, budget: MemoryBudget, set_aside: int = 0) -> Capacity:
-        kv, room = runner.kv, budget.cache_bytes() - set_aside
-        slots = self._state_slots(kv, room)
-        pages = self.config.num_gpu_blocks_override or max(room - slots * kv.state_bytes, 0) // max(kv.page_bytes, 1)
-        pages = smallest(self.group, pages, self.platform.device)  # stages may differ in their layers
-        tokens = pages * kv.page_size
-        if tokens == 0:
-            raise budget.refusal("the weights and one step leave no room for the KV cache")
-        if tokens < (self.config.max_model_len or 0):
-            raise StartupError(
-                f"the KV cache holds {tokens} tokens, fewer than --max-model-len {self.max_model_len}; lower it, leave "
-                "it out to get the longest that fits, or raise --gpu-memory-utilization or --tensor-parallel-size"
-            )
+        pages, slots = budget.pages_and_slots(runner.kv, set_aside)
         return Capacity(
             pages=pages * self.groups,
-            page_size=kv.page_size,
-            max_model_len=min(self.max_model_len, tokens),
+            page_size=self.page_size,
+            max_model_len=min(self.max_model_len, pages * self.page_size),
             max_num_seqs=min(self.max_sequences, slots or self.max_sequences) * self.groups,
             slots=slots * self.groups,
             max_num_batched_tokens=self.max_tokens,
