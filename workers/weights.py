@@ -97,6 +97,10 @@ class Weights:
             start += len(part)
         return target
 
+    def whole(self, name: str, length: int, *row: int, dtype: torch.dtype | None = None) -> Tensor:
+        """All of a stored tensor of shape [length, *row], which is never quantised."""
+        return self.vectors([(name, length, range(length))], dtype, row)
+
     def gains(self, names: Sequence[str], width: int, centred: bool = False) -> Tensor:
         """Norms' weights, end to end. `centred` ones are stored less 1, and 16 bits could not hold the sum."""
         gains = self.vectors([(name, width, range(width)) for name in names], torch.float32 if centred else None)

@@ -58,7 +58,7 @@ class Attention:
         if all_biased or qkv_bias:
             self.qkv_bias = weights.vectors([(f"{name}.{part}.bias", size, own) for part, size, own in inputs])
         if all_biased:
-            self.out_bias = weights.vectors([(f"{name}.o_proj.bias", hidden, range(hidden))])
+            self.out_bias = weights.whole(f"{name}.o_proj.bias", hidden)
         if head_norm:
             gains = weights.gains([f"{name}.{part}_norm.weight" for part in "qk"], width, centred)
             self.head_norm = Norm(gains.view(2, width), config.rms_norm_eps)

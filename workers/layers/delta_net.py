@@ -67,7 +67,7 @@ class DeltaNet:
             by_channel.view(taps, -1),
             weights.vectors([(f"{name}.A_log", all_heads, heads)], torch.float32),
             weights.vectors([(f"{name}.dt_bias", all_heads, heads)], torch.float32),
-            weights.vectors([(f"{name}.norm.weight", width, range(width))], torch.float32),
+            weights.whole(f"{name}.norm.weight", width, dtype=torch.float32),
             config.rms_norm_eps,
         )
         parts = [((width, width), torch.float32), ((taps + shard.max_drafts, 3, width), weights.dtype)]

@@ -26,7 +26,7 @@ GATE_ROWS = 8  # copies of a shared expert's gate under the router: cuBLAS wants
 Layout = Callable[[int, int, int, int, range], tuple[list[Piece], list[Piece]]]
 
 
-def separate_experts(name: str, gate: str, up: str, down: str) -> Layout:
+def separate_experts(name: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj") -> Layout:
     """Three matrices for each expert."""
 
     def pieces(expert: int, experts: int, hidden: int, inner: int, own: range) -> tuple[list[Piece], list[Piece]]:

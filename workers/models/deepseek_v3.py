@@ -60,7 +60,7 @@ def _feed_forward(shard: Shard, name: str, config: ModelConfig, index: int) -> L
     return MoE(
         shard,
         f"{name}.gate",
-        separate_experts(f"{name}.experts", gate="gate_proj", up="up_proj", down="down_proj"),
+        separate_experts(f"{name}.experts"),
         hidden=hidden,
         inner=inner,
         experts=config.n_routed_experts,
@@ -75,7 +75,7 @@ def _scoring(shard: Shard, name: str, config: ModelConfig) -> Scoring:
     method, experts = getattr(config, "topk_method", "noaux_tc"), config.n_routed_experts
     groups = (config.n_group, config.topk_group) if config.n_group and method != "greedy" else (1, 1)
     if method == "noaux_tc":
-        bias = shard.weights.vectors([(f"{name}.e_score_correction_bias", experts, range(experts))], torch.float32)
+        bias = shard.weights.whole(f"{name}.e_score_correction_bias", experts, dtype=torch.float32)
         return Scoring("sigmoid", config.routed_scaling_factor, bias, *groups)
     if method not in ("greedy", "group_limited_greedy"):
         raise StartupError(f"topk_method {method!r} is not supported; use greedy, group_limited_greedy or noaux_tc")

@@ -63,7 +63,7 @@ class OwnReach:
 def _by_token(shard: Shard, name: str, config: Config) -> Callable[[Batch], Tensor]:
     """Hash routing: a table gives each token's experts."""
     weights, vocabulary, experts = shard.weights, config.vocab_size, config.n_routed_experts
-    table = weights.vectors([(name, vocabulary, range(vocabulary))], torch.int32, [config.num_experts_per_tok])
+    table = weights.whole(name, vocabulary, config.num_experts_per_tok, dtype=torch.int32)
 
     def settle() -> None:
         if weights.stored is None:

@@ -21,7 +21,7 @@ def build(shard: Shard, config: ModelConfig) -> Decoder:
         return attention, MoE(
             shard,
             f"{mlp}.gate",
-            separate_experts(f"{mlp}.experts", gate="gate_proj", up="up_proj", down="down_proj"),
+            separate_experts(f"{mlp}.experts"),
             hidden=hidden,
             inner=config.moe_intermediate_size,
             experts=config.num_experts,

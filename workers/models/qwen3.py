@@ -18,7 +18,7 @@ def build(shard: Shard, config: ModelConfig) -> Decoder:
         return attention, MoE(
             shard,
             f"{name}.mlp.gate",
-            separate_experts(f"{name}.mlp.experts", gate="gate_proj", up="up_proj", down="down_proj"),
+            separate_experts(f"{name}.mlp.experts"),
             hidden=config.hidden_size,
             inner=config.moe_intermediate_size,
             experts=config.num_experts,

@@ -60,7 +60,7 @@ def _feed_forward(shard: Shard, config: ModelConfig, name: str) -> Layer:
     if f"{experts}.down_proj.weight" in (shard.weights.stored or {}):
         layout = stacked_experts(f"{experts}.gate_up_proj", f"{experts}.down_proj")
     else:
-        layout = separate_experts(experts, gate="gate_proj", up="up_proj", down="down_proj")
+        layout = separate_experts(experts)
     return MoE(
         shard,
         f"{name}.gate",

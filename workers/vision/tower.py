@@ -31,17 +31,16 @@ class Tower:
         if config.hidden_act != "gelu_pytorch_tanh":
             raise StartupError(f"a vision tower with {config.hidden_act!r} is not supported; use --max-image-tokens 0")
 
-        def whole(part: str, rows: int, *row: int) -> Tensor:
-            return weights.vectors([(f"{name}.{part}", rows, range(rows))], row=row)
-
         def affine(part: str, rows: int, *row: int) -> Affine:
-            return Affine(whole(f"{part}.weight", rows, *row), whole(f"{part}.bias", rows))
+            return Affine(
+                weights.whole(f"{name}.{part}.weight", rows, *row), weights.whole(f"{name}.{part}.bias", rows)
+            )
 
         self.patch, self.frames, self.merge = config.patch_size, config.temporal_patch_size, config.spatial_merge_size
         self.heads, self.token_side = config.num_heads, self.patch * self.merge
         width, inner, merged = config.hidden_size, config.intermediate_size, config.hidden_size * self.merge**2
         self.embed = affine("patch_embed.proj", width, 3, self.frames, self.patch, self.patch)
-        self.places = whole("pos_embed.weight", config.num_position_embeddings, width)
+        self.places = weights.whole(f"{name}.pos_embed.weight", config.num_position_embeddings, width)
         shapes = {
             "norm1": [width], "attn.qkv": [3 * width, width], "attn.proj": [width, width],
             "norm2": [width], "mlp.linear_fc1": [inner, width], "mlp.linear_fc2": [width, inner],

@@ -61,8 +61,7 @@ class Compressor:
         parts, channels = ["wkv", "wgate"] if ratio > 1 else ["wkv"], groups * width
         self.matrix = weights.matrix([Piece.of(f"{name}.{part}", (channels, hidden)) for part in parts], False)
         self.ring = Ring(shard, groups * ratio, 2 * channels, torch.float32) if ratio > 1 else None
-        by_place = [(f"{name}.ape", ratio, range(ratio))]
-        self.biases = weights.vectors(by_place, torch.float32, (channels,)) if biased else None
+        self.biases = weights.whole(f"{name}.ape", ratio, channels, dtype=torch.float32) if biased else None
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         if self.ring is None:

@@ -34,8 +34,8 @@ class Stream(NamedTuple):
 
 
 def mixer_of(shard: Shard, name: str, config: Config, is_late: bool = False, only_reads: bool = False) -> Mixer:
-    def whole(part: str, length: int, *row: int) -> Tensor:
-        return shard.weights.vectors([(f"{name}_{part}", length, range(length))], torch.float32, row)
+    def whole(part: str, *shape: int) -> Tensor:
+        return shard.weights.whole(f"{name}_{part}", *shape, dtype=torch.float32)
 
     copies = config.hc_mult
     outputs, parts = (copies, 1) if only_reads else ((2 + copies) * copies, 3)
@@ -98,7 +98,7 @@ def experts_of(
 ) -> MoE:
     """Where experts are `given`, the router only weighs them, and has no bias."""
     hidden, inner, limit = config.hidden_size, config.moe_intermediate_size, config.swiglu_limit
-    bias = None if given else shard.weights.vectors([(f"{name}.gate.bias", experts, range(experts))], torch.float32)
+    bias = None if given else shard.weights.whole(f"{name}.gate.bias", experts, dtype=torch.float32)
     return MoE(
         shard, f"{name}.gate", separate_experts(f"{name}.experts", gate="w1", up="w3", down="w2"), hidden=hidden,
         inner=inner, experts=experts, top_k=top_k, renormalize=config.norm_topk_prob, given=given, limit=limit,
