@@ -7,7 +7,6 @@ import numpy as np
 from torch import Tensor
 
 from moeray.kernels.attention_plan import PlanSize, enumerate_runs
-from moeray.kernels.drafts import move
 from moeray.workers.feeds import Feed
 from moeray.workers.kv import PagedKV
 from moeray.workers.rows import RowTable, Work
@@ -37,12 +36,6 @@ class Batch(NamedTuple):
 
     def token_ids(self) -> Tensor:
         return self.tokens.index_select(0, self.places)
-
-    def move(self, page_size: int, by_token: Tensor, by_row: Tensor | None = None) -> None:
-        """Moves tokens on along their rows, in place. One of torch's kernels must run before the next layer."""
-        move(self.places, self.rows, self.positions, self.slots, self.page_table, page_size, by_token, by_row)
-        for feed, value in self.fed.items():
-            feed.correct(value, self.positions)
 
 
 def size_of(work: Work) -> PlanSize:

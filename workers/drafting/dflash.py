@@ -19,7 +19,7 @@ from moeray.kernels.norm import add_norm
 from moeray.workers import checkpoint
 from moeray.workers.batch import Batch
 from moeray.workers.checkpoint import ModelConfig
-from moeray.workers.drafting.drafter import Drafter, Picker, Tap, without_queries
+from moeray.workers.drafting.drafter import Drafter, Picker, Tap, move_on, without_queries
 from moeray.workers.layers.attention import Attention
 from moeray.workers.layers.decoder import Decoder, Names
 from moeray.workers.layers.mlp import MLP
@@ -86,9 +86,7 @@ class Block:
             queries, attention.cache.data, batch.page_table, batch.rows, batch.positions, size, self.window,
             self.is_causal,
         )  # fmt: skip
-        branch = attention.group.all_reduce(linear(heads.flatten(1), attention.out))
-        branch = branch if attention.out_bias is None else branch + attention.out_bias
-        return self.mlp(branch, residual, self.norms[1], batch)
+        return self.mlp(attention.join_heads(heads), residual, self.norms[1], batch)
 
 
 class DFlash(Drafter):
@@ -120,7 +118,7 @@ class DFlash(Drafter):
         streams, size = len(batch.rows), 1 + count
         places, rows, positions, slots = (column.repeat_interleave(size) for column in batch[:4])
         batch = batch._replace(places=places, rows=rows, positions=positions, slots=slots)
-        batch.move(self.page_size, torch.arange(1, size + 1, device=rows.device, dtype=rows.dtype).repeat(streams))
+        move_on(batch, self.page_size, torch.arange(1, size + 1, device=rows.device, dtype=rows.dtype).repeat(streams))
         tokens = batch.token_ids()
         tokens.view(streams, size)[:, 1:].fill_(self.mask)
         residual = self.model.embed(tokens)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from moeray.kernels.drafts import move
 from moeray.kernels.matrix import Matrix
 from moeray.kernels.sampling import draw
 from moeray.messages import Admission
@@ -59,6 +60,13 @@ class OwnDrafter(NamedTuple):
     prefix: Callable[[ModelConfig], str | None]  # of its tensors' names, which the model leaves `elsewhere`
     build: Callable[[Shard, ModelConfig, Decoder], Drafter]
     limit: int = 15  # the most that the user may ask for
+
+
+def move_on(batch: Batch, page_size: int, by_token: Tensor, by_row: Tensor | None = None) -> None:
+    """Moves tokens on along their rows, in place. One of torch's kernels must run before the next layer."""
+    move(batch.places, batch.rows, batch.positions, batch.slots, batch.page_table, page_size, by_token, by_row)
+    for feed, value in batch.fed.items():
+        feed.correct(value, batch.positions)
 
 
 def without_queries(layer: Any) -> Any:

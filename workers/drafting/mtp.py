@@ -15,7 +15,7 @@ from moeray.kernels.norm import add_norm
 from moeray.messages import Admission
 from moeray.workers.batch import Batch
 from moeray.workers.checkpoint import ModelConfig
-from moeray.workers.drafting.drafter import Drafter, Picker, Tap, without_queries
+from moeray.workers.drafting.drafter import Drafter, Picker, Tap, move_on, without_queries
 from moeray.workers.layers.decoder import Decoder, Layer, Names
 from moeray.workers.layers.shard import Shard
 from moeray.workers.weights import Piece
@@ -72,7 +72,7 @@ class MTP(Drafter):
         tokens, onward = [batch.tokens.index_select(0, batch.places + 1)], torch.ones_like(batch.rows)
         for index in range(count):
             if index:
-                batch.move(self.page_size, onward)
+                move_on(batch, self.page_size, onward)
             embedded, turned = self.model.intake(self.model.embed(tokens[-1]), batch)
             branch, residual = self._inputs(embedded, hidden)
             for layer, norm in zip(self.block, self.norms, strict=True):

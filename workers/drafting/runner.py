@@ -11,7 +11,7 @@ from moeray.config import EngineConfig
 from moeray.kernels.attention_plan import PlanSize
 from moeray.messages import Admission, Sampling, Step, draft_lengths
 from moeray.workers.batch import Batch, lay_out
-from moeray.workers.drafting.drafter import Drafter, Picker
+from moeray.workers.drafting.drafter import Drafter, Picker, move_on
 from moeray.workers.drafting.verifier import Verifier, read_later
 from moeray.workers.feeds import Feed
 from moeray.workers.graphs import Graphs, ladder
@@ -104,5 +104,5 @@ class DraftingRunner(Runner):
 
     def _true_batch(self, tensors: list[Tensor], feeds: list[Feed], fixed_shape: bool) -> Batch:
         batch = Batch.of(tensors, self.table, self.kv, feeds, fixed_shape)
-        batch.move(self.kv.page_size, batch.fed[self.accepted], self.accepted.on_device)
+        move_on(batch, self.kv.page_size, batch.fed[self.accepted], self.accepted.on_device)
         return batch

@@ -1,21 +1,45 @@
 """Grouped-query attention, cut across ranks by head."""
 
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from moeray.errors import StartupError
 from moeray.kernels.attention import attend
-from moeray.kernels.attention_plan import Geometry
+from moeray.kernels.attention_plan import AttentionPlan, Geometry, PlanSize, plan_attention
+from moeray.kernels.drafts import set_stops
 from moeray.kernels.kv_quantize import KV_DTYPES, SCALE_DTYPE
 from moeray.kernels.linear import linear, norm_linear
 from moeray.kernels.norm import Norm
 from moeray.kernels.rope import rotate_and_store
 from moeray.workers.batch import Batch
 from moeray.workers.checkpoint import ModelConfig
-from moeray.workers.feeds import AttentionFeed
+from moeray.workers.feeds import Feed
+from moeray.workers.kv import PagedKV
 from moeray.workers.layers.rotary import head_width
 from moeray.workers.layers.shard import Shard
+from moeray.workers.rows import Work
 from moeray.workers.weights import Piece
+
+
+@dataclass(frozen=True)
+class AttentionFeed(Feed):
+    kv: PagedKV
+    geometry: Geometry
+
+    def arrays(self, work: Work, size: PlanSize) -> Sequence[np.ndarray]:
+        work = work.split_drafts()
+        return plan_attention(work.rows, work.counts, work.lengths, size, self.geometry, self.kv.platform)
+
+    def read(self, tensors: Iterator[Tensor]) -> AttentionPlan:
+        return AttentionPlan(*itertools.islice(tensors, len(AttentionPlan._fields)))
+
+    def correct(self, value: AttentionPlan, positions: Tensor) -> None:
+        set_stops(positions, value)
 
 
 def narrow_dtype(shard: Shard) -> torch.dtype | None:
@@ -69,8 +93,7 @@ class Attention:
             queries, self.cache.data, batch.page_table, batch.rows, batch.positions, batch.fed[self.plan], self.scale,
             self.scales.data if self.scales else None,
         )  # fmt: skip
-        out = self.group.all_reduce(linear(heads.flatten(1), self.out))
-        return out if self.out_bias is None else out + self.out_bias, residual
+        return self.join_heads(heads), residual
 
     def store(self, branch: Tensor, residual: Tensor, norm: Norm, batch: Batch) -> tuple[Tensor, Tensor]:
         """Writes the tokens' keys and values. Returns their queries, and the residual stream."""
@@ -83,3 +106,7 @@ class Attention:
             self.scales.data if self.scales else None,
         )  # fmt: skip
         return queries, residual
+
+    def join_heads(self, heads: Tensor) -> Tensor:
+        out = self.group.all_reduce(linear(heads.flatten(1), self.out))
+        return out if self.out_bias is None else out + self.out_bias

@@ -1,7 +1,7 @@
 """Gated DeltaNet, cut across ranks by head. In place of keys and values, a sequence keeps a state of one size."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,21 +15,32 @@ from moeray.kernels.linear import linear, norm_linear
 from moeray.kernels.norm import Norm
 from moeray.workers.batch import Batch
 from moeray.workers.checkpoint import ModelConfig
-from moeray.workers.feeds import SpanFeed
+from moeray.workers.feeds import Feed
+from moeray.workers.kv import PagedKV
 from moeray.workers.layers.shard import Shard
 from moeray.workers.rows import Work
 from moeray.workers.weights import Piece
 
 
-class TileFeed(SpanFeed):
-    """The spans, and the tiles of those that are chunks."""
+@dataclass(frozen=True)
+class SpanFeed(Feed):
+    """The streams' spans, the chunks' spans, and the chunks' tiles. Unused entries are zeros.
+
+    A span is a sequence's part of a step: (first token, tokens, state slot, row). A stream's first token is certain,
+    and any others are drafts. The layer learns how many were accepted only from the next step's `positions`.
+    """
+
+    kv: PagedKV
 
     def arrays(self, work: Work, size: PlanSize) -> Sequence[np.ndarray]:
-        streams, chunks = super().arrays(work, size)
+        spans = np.stack([work.firsts, work.counts, self.kv.state_slots[work.rows], work.rows], axis=1)
+        streams, chunks = np.zeros((size.singles, 4), np.int32), np.zeros((size.chunks, 4), np.int32)
+        for table, own in (streams, spans[work.is_stream]), (chunks, spans[~work.is_stream]):
+            table[: len(own)] = own
         return streams, chunks, plan_tiles(chunks, size.tokens)
 
-    def read(self, tensors: Iterator[Tensor]) -> Any:
-        return *super().read(tensors), next(tensors)
+    def read(self, tensors: Iterator[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        return next(tensors), next(tensors), next(tensors)
 
 
 class DeltaNet:
@@ -43,7 +54,7 @@ class DeltaNet:
         all_keys, all_heads = config.linear_num_key_heads, config.linear_num_value_heads
         heads = shard.share(all_heads, "linear attention heads")
         keys = shard.share(all_keys, "linear attention key heads", replicable=True)
-        self.group, self.plan = shard.group, shard.feed(TileFeed(shard.kv))
+        self.group, self.plan = shard.group, shard.feed(SpanFeed(shard.kv))
         self.by_token = shard.kv.platform.deterministic  # tiles round by where a step's edges fall
 
         def channels(own: range, before: int = 0) -> range:

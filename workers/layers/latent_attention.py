@@ -18,9 +18,9 @@ from moeray.kernels.linear import linear, norm_linear
 from moeray.kernels.norm import Norm
 from moeray.workers.batch import Batch
 from moeray.workers.checkpoint import ModelConfig
-from moeray.workers.feeds import AttentionFeed, Feed
+from moeray.workers.feeds import Feed
 from moeray.workers.kv import PagedKV
-from moeray.workers.layers.attention import narrow_dtype
+from moeray.workers.layers.attention import AttentionFeed, narrow_dtype
 from moeray.workers.layers.shard import Scan, Shard
 from moeray.workers.rows import Work
 from moeray.workers.weights import Piece
