@@ -1,6 +1,5 @@
 """From a config to a runner that is ready to serve."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -46,10 +45,8 @@ class Startup:
         self.config, self.platform, self.group = config, platform, group
         self.mesh, self.groups = Mesh.of(config, group), config.data_parallel_size
         fields = checkpoint.read_fields(config)
-        self.family = family_of(fields)
-        parse = self.family.parse or functools.partial(checkpoint.parse_config, self.family.model_type)
-        self.model_config = parse(fields)
-        self.page_size = max(config.block_size, getattr(self.model_config, "least_page_size", 1))
+        self.family, self.model_config = family_of(fields)
+        self.page_size = max(config.block_size, self.family.least_page_size(self.model_config))
         self.dtype = checkpoint.choose_dtype(config, self.model_config, platform.is_gpu)
         self.scheme = scheme_of(fields, config.quantization)
         default_tokens = GPU_STEP_TOKENS if platform.is_gpu else CPU_STEP_TOKENS

@@ -1,56 +1,38 @@
-"""The model families, by the architecture that config.json names. A family is one file and one line here."""
+"""The model families. Each is a file here, which is imported only for a model of its own."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import importlib
+from typing import Any
 
 from moeray.errors import StartupError
-from moeray.workers.checkpoint import ModelConfig
-from moeray.workers.drafting.drafter import OwnDrafter
-from moeray.workers.layers.decoder import Decoder
-from moeray.workers.layers.shard import Shard
-from moeray.workers.layers.v4.dspark import DSPARK
-from moeray.workers.models import (
-    deepseek_v3,
-    deepseek_v4,
-    deepseek_v41,
-    granite_moe,
-    llama,
-    mixtral,
-    qwen2_moe,
-    qwen3,
-    qwen3_5,
-)
+from moeray.workers.checkpoint import ModelConfig, parse_config
+from moeray.workers.models.family import Family
 
-
-class Family(NamedTuple):
-    model_type: str  # names transformers' config class
-    build: Callable[[Shard, ModelConfig], Decoder]
-    parse: Callable[[dict[str, Any]], ModelConfig] | None = None  # in place of that class
-    drafter: OwnDrafter | None = None
-
-
-FAMILIES = {
-    "DeepseekV2ForCausalLM": Family("deepseek_v2", deepseek_v3.build),
-    "DeepseekV3ForCausalLM": Family("deepseek_v3", deepseek_v3.build, drafter=deepseek_v3.DRAFTER),
-    "DeepseekV32ForCausalLM": Family("deepseek_v32", deepseek_v3.build, drafter=deepseek_v3.DRAFTER),
-    "DeepseekV4ForCausalLM": Family("deepseek_v4", deepseek_v4.build, parse=deepseek_v4.Config.parse),
-    "DeepseekV41ForCausalLM": Family("deepseek_v41", deepseek_v41.build, deepseek_v41.ConfigV41.parse, DSPARK),
-    "GraniteMoeForCausalLM": Family("granitemoe", granite_moe.build),
-    "LlamaForCausalLM": Family("llama", llama.build),
-    "MixtralForCausalLM": Family("mixtral", mixtral.build),
-    "Qwen2MoeForCausalLM": Family("qwen2_moe", qwen2_moe.build),
-    "Qwen3ForCausalLM": Family("qwen3", qwen3.build),
-    "Qwen3MoeForCausalLM": Family("qwen3_moe", qwen3.build),
-    "Qwen3_5ForCausalLM": Family("qwen3_5_text", qwen3_5.build, drafter=qwen3_5.DRAFTER),
-    "Qwen3_5ForConditionalGeneration": Family("qwen3_5", qwen3_5.build, drafter=qwen3_5.DRAFTER),
-    "Qwen3_5MoeForCausalLM": Family("qwen3_5_moe_text", qwen3_5.build, drafter=qwen3_5.DRAFTER),
-    "Qwen3_5MoeForConditionalGeneration": Family("qwen3_5_moe", qwen3_5.build, drafter=qwen3_5.DRAFTER),
+# By the architecture that config.json names: its `model_type`, and its file.
+ARCHITECTURES = {
+    "DeepseekV2ForCausalLM": ("deepseek_v2", "deepseek_v3"),
+    "DeepseekV3ForCausalLM": ("deepseek_v3", "deepseek_v3"),
+    "DeepseekV32ForCausalLM": ("deepseek_v32", "deepseek_v3"),
+    "DeepseekV4ForCausalLM": ("deepseek_v4", "deepseek_v4"),
+    "DeepseekV41ForCausalLM": ("deepseek_v41", "deepseek_v41"),
+    "GraniteMoeForCausalLM": ("granitemoe", "granite_moe"),
+    "LlamaForCausalLM": ("llama", "llama"),
+    "MixtralForCausalLM": ("mixtral", "mixtral"),
+    "Qwen2MoeForCausalLM": ("qwen2_moe", "qwen2_moe"),
+    "Qwen3ForCausalLM": ("qwen3", "qwen3"),
+    "Qwen3MoeForCausalLM": ("qwen3_moe", "qwen3"),
+    "Qwen3_5ForCausalLM": ("qwen3_5_text", "qwen3_5"),
+    "Qwen3_5ForConditionalGeneration": ("qwen3_5", "qwen3_5"),
+    "Qwen3_5MoeForCausalLM": ("qwen3_5_moe_text", "qwen3_5"),
+    "Qwen3_5MoeForConditionalGeneration": ("qwen3_5_moe", "qwen3_5"),
 }
 
 
-def family_of(fields: dict[str, Any]) -> Family:
-    names = fields.get("architectures") or [fields.get("model_type")]
-    for architecture, family in FAMILIES.items():
-        if architecture in names or family.model_type in names:
-            return family
-    raise StartupError(f"the architecture {names[0]} is not supported; use a model of one of {', '.join(FAMILIES)}")
+def family_of(fields: dict[str, Any]) -> tuple[Family, ModelConfig]:
+    """From the fields of config.json."""
+    names = fields.get("architectures") or fields.get("model_type")
+    names = names if isinstance(names, list) else [names]
+    for architecture, (model_type, file) in ARCHITECTURES.items():
+        if architecture in names or model_type in names:
+            family: Family = importlib.import_module(f"{__name__}.{file}").FAMILY
+            return family, family.parse(fields) if family.parse else parse_config(model_type, fields)
+    raise StartupError(f"the architecture {names[0]} is not supported; use one of {', '.join(ARCHITECTURES)}")

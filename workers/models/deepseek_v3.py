@@ -16,6 +16,7 @@ from moeray.workers.layers.mlp import MLP
 from moeray.workers.layers.moe import MoE, separate_experts
 from moeray.workers.layers.shard import Shard
 from moeray.workers.layers.shared_expert import SharedExpert
+from moeray.workers.models.family import Family
 
 
 def build(shard: Shard, config: ModelConfig) -> Decoder:
@@ -40,12 +41,8 @@ def _mtp_head(shard: Shard, config: ModelConfig, model: Decoder) -> MTP:
     return MTP(shard, config, model, names, (attention, feed_forward))
 
 
-DRAFTER = OwnDrafter(  # the head was trained for one draft
-    "mtp",
-    1,
-    lambda config: f"{_mtp_name(config)}." if getattr(config, "num_nextn_predict_layers", 0) else None,
-    _mtp_head,
-)
+def _mtp_prefix(config: ModelConfig) -> str | None:
+    return f"{_mtp_name(config)}." if getattr(config, "num_nextn_predict_layers", 0) else None
 
 
 def _attention(shard: Shard, name: str, config: ModelConfig, angles: Tensor) -> LatentAttention:
@@ -80,3 +77,6 @@ def _scoring(shard: Shard, name: str, config: ModelConfig) -> Scoring:
     if method not in ("greedy", "group_limited_greedy"):
         raise StartupError(f"topk_method {method!r} is not supported; use greedy, group_limited_greedy or noaux_tc")
     return Scoring("softmax", config.routed_scaling_factor, None, *groups)
+
+
+FAMILY = Family(build, OwnDrafter("mtp", 1, _mtp_prefix, _mtp_head))  # the head was trained for one draft

@@ -16,6 +16,7 @@ from moeray.workers.layers.v4.compressed import Compressor, Entries, Indexer, no
 from moeray.workers.layers.v4.config import Config
 from moeray.workers.layers.v4.lending import lendable
 from moeray.workers.layers.v4.stack import Connected, HyperDecoder, connected, experts_of, mixer_of
+from moeray.workers.models.family import Family
 
 INDEXED_RATIO = 4  # its groups overlap, and an indexer picks among them; at other ratios a token reads every entry
 
@@ -74,3 +75,6 @@ def _by_token(shard: Shard, name: str, config: Config) -> Callable[[Batch], Tens
 
     weights.afterwards.append(settle)
     return lambda batch: table.index_select(0, batch.token_ids())
+
+
+FAMILY = Family(build, parse=Config.parse, least_page_size=Config.least_page_size)

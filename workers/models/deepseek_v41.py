@@ -5,10 +5,12 @@ from torch import Tensor
 from moeray.workers.layers.shard import Shard
 from moeray.workers.layers.v4.attention import WindowAttention
 from moeray.workers.layers.v4.config import ConfigV41
+from moeray.workers.layers.v4.dspark import DSPARK
 from moeray.workers.layers.v4.engram import Engram, check_host_memory, folded_ids
 from moeray.workers.layers.v4.lending import lendable
 from moeray.workers.layers.v4.sharing import SharedReach, Source, roundings_of
 from moeray.workers.layers.v4.stack import Connected, HyperDecoder, connected, experts_of
+from moeray.workers.models.family import Family
 
 FOR_IMAGES = ("vision.", "aligner.", "image_")
 
@@ -33,3 +35,6 @@ def build(shard: Shard, config: ConfigV41) -> HyperDecoder:
         return layers
 
     return HyperDecoder(shard, config, block)
+
+
+FAMILY = Family(build, DSPARK, ConfigV41.parse, ConfigV41.least_page_size)

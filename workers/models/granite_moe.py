@@ -7,6 +7,7 @@ from moeray.workers.layers.attention import Attention
 from moeray.workers.layers.decoder import Decoder, Layer, Multipliers
 from moeray.workers.layers.moe import MoE, stacked_experts
 from moeray.workers.layers.shard import Shard
+from moeray.workers.models.family import Family
 
 
 def build(shard: Shard, config: ModelConfig) -> Decoder:
@@ -24,3 +25,6 @@ def build(shard: Shard, config: ModelConfig) -> Decoder:
 
     scale = Multipliers(config.embedding_multiplier, config.residual_multiplier, 1 / config.logits_scaling)
     return Decoder(shard, config, block, scale)
+
+
+FAMILY = Family(build)

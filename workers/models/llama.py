@@ -7,6 +7,7 @@ from moeray.workers.layers.attention import Attention
 from moeray.workers.layers.decoder import Decoder, Layer
 from moeray.workers.layers.mlp import MLP
 from moeray.workers.layers.shard import Shard
+from moeray.workers.models.family import Family
 
 
 def build(shard: Shard, config: ModelConfig) -> Decoder:
@@ -15,3 +16,6 @@ def build(shard: Shard, config: ModelConfig) -> Decoder:
         return attention, MLP(shard, f"{name}.mlp", config.hidden_size, config.intermediate_size)
 
     return Decoder(shard, config, block)
+
+
+FAMILY = Family(build)

@@ -7,6 +7,7 @@ from moeray.workers.layers.attention import Attention
 from moeray.workers.layers.decoder import Decoder, Layer
 from moeray.workers.layers.moe import MoE, separate_experts
 from moeray.workers.layers.shard import Shard
+from moeray.workers.models.family import Family
 
 
 def build(shard: Shard, config: ModelConfig) -> Decoder:
@@ -22,3 +23,6 @@ def build(shard: Shard, config: ModelConfig) -> Decoder:
         )
 
     return Decoder(shard, config, block)
+
+
+FAMILY = Family(build)

@@ -9,6 +9,7 @@ from moeray.workers.layers.mlp import MLP
 from moeray.workers.layers.moe import MoE, separate_experts
 from moeray.workers.layers.shard import Shard
 from moeray.workers.layers.shared_expert import SharedExpert
+from moeray.workers.models.family import Family
 from moeray.workers.models.qwen3 import has_experts
 
 
@@ -31,3 +32,6 @@ def build(shard: Shard, config: ModelConfig) -> Decoder:
         )
 
     return Decoder(shard, config, block)
+
+
+FAMILY = Family(build)

@@ -8,6 +8,7 @@ from moeray.workers.layers.decoder import Decoder, Layer
 from moeray.workers.layers.mlp import MLP
 from moeray.workers.layers.moe import MoE, separate_experts
 from moeray.workers.layers.shard import Shard
+from moeray.workers.models.family import Family
 
 
 def build(shard: Shard, config: ModelConfig) -> Decoder:
@@ -33,3 +34,6 @@ def has_experts(config: ModelConfig, index: int) -> bool:
     if not getattr(config, "num_experts", 0):
         return False
     return index not in config.mlp_only_layers and (index + 1) % config.decoder_sparse_step == 0
+
+
+FAMILY = Family(build)

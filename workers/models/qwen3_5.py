@@ -15,6 +15,7 @@ from moeray.workers.layers.mlp import MLP
 from moeray.workers.layers.moe import MoE, separate_experts, stacked_experts
 from moeray.workers.layers.shard import Shard
 from moeray.workers.layers.shared_expert import SharedExpert
+from moeray.workers.models.family import Family
 from moeray.workers.vision.intake import add_vision
 
 BARE_STACK = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(_scale_inv)?")
@@ -48,9 +49,8 @@ def _mtp_head(shard: Shard, config: ModelConfig, model: Decoder) -> MTP:
     return MTP(shard, config, model, names, attention_block(shard, config, names.block, model.angles))
 
 
-DRAFTER = OwnDrafter(
-    "mtp", 3, lambda config: "mtp." if getattr(config, "mtp_num_hidden_layers", 0) else None, _mtp_head
-)
+def _mtp_prefix(config: ModelConfig) -> str | None:
+    return "mtp." if getattr(config, "mtp_num_hidden_layers", 0) else None
 
 
 def _feed_forward(shard: Shard, config: ModelConfig, name: str) -> Layer:
@@ -77,3 +77,6 @@ def _name_stacks(stored: dict[str, Any]) -> None:
     """Stacked experts are stored without the `.weight` that ends every other matrix's name."""
     for match in filter(None, map(BARE_STACK.fullmatch, list(stored))):
         stored[f"{match[1]}.weight{match[2] or ''}"] = stored.pop(match[0])
+
+
+FAMILY = Family(build, OwnDrafter("mtp", 3, _mtp_prefix, _mtp_head))

@@ -76,7 +76,6 @@ class Config(msgspec.Struct, kw_only=True):
         config.dtype = getattr(torch, str(config.dtype or fields.get("torch_dtype")), None)
         return config
 
-    @property
     def least_page_size(self) -> int:
         """A page holds whole entries."""
         return max(self.compress_ratios)
@@ -133,7 +132,6 @@ class ConfigV41(Config, kw_only=True):
         if len(self.engram_layer_ids) != len(self.engram_num_embeddings):
             raise ValueError("engram_layer_ids and engram_num_embeddings differ in length")
 
-    @property
     def least_page_size(self) -> int:
         """A page holds whole blocks of candidates."""
         return max(self.compress_ratios) * max(self.candidate_block_size, 1)
