@@ -5,17 +5,12 @@ import statistics
 from typing import Any, NamedTuple
 
 import torch
-from msgspec.structs import replace
 
 from moeray.config import EngineConfig
 from moeray.kernels.platform import Platform
-from moeray.workers.layers.mlp import MLP
-from moeray.workers.layers.moe import expert_layers
-from moeray.workers.layers.shard import Scan
+from moeray.workers.layers.costs import Scan
+from moeray.workers.layers.moe import MoE
 from moeray.workers.startup import Startup
-
-OUTSIDE_LAYERS = ("embed_tokens", "lm_head", "visual.")
-OWN_TABLES = ("embed.weight", "head.weight")  # DeepSeek V4's names
 
 
 class Experts(NamedTuple):
@@ -47,11 +42,11 @@ class Footprint(NamedTuple):
     query_width: int  # of a layer, on average
     token_bytes: int  # of KV, in all layers
     experts: Experts
-    state_bytes: int = 0  # of a sequence, in all layers
-    scans: tuple[Scan, ...] = ()
-    page_size: int = 64
-    streams: int = 0  # copies of the residual stream, under hyper-connections
-    code: str | None = None  # of most of its dense weights, if they are packed
+    state_bytes: int  # of a sequence, in all layers
+    scans: tuple[Scan, ...]
+    page_size: int
+    streams: int  # copies of the residual stream, under hyper-connections
+    code: str | None  # of most of its dense weights, if they are packed
 
     def attention(self, count: int, length: int) -> tuple[float, float]:
         """The bytes that a sequence reads and the operations that it takes, for its last `count` tokens of `length`."""
@@ -78,46 +73,42 @@ def footprint_of(config: EngineConfig, rank: int, capability: int) -> Footprint:
     world: Any = _Absent(rank, config.ranks)
     startup = Startup(config, Platform(torch.device("cuda"), "GPU", True, capability=capability), world)
     model, shard = startup.dry_build()
-    read = shard.weights
-    if shard.max_drafts:  # a plain step does not read the drafter's weights
-        plain = replace(config, speculative_config={"method": "none"})
-        read = Startup(plain, startup.platform, world).dry_build()[1].weights
-    mixtures, experts = expert_layers(model), Experts()
-    layers: list[Any] = [getattr(layer, "inner", layer) for layer, _ in model.layers]
-    widths = [own.geometry.heads * own.geometry.width for own in layers if hasattr(own, "geometry")]
-    widths += [own.query_width for own in layers if hasattr(own, "query_width")]
-    if mixtures:
-        stacks, first = [stack for layer in mixtures for stack in (layer.gate_up, layer.down)], mixtures[0]
-        experts = Experts(
-            len(mixtures), first.slots.experts + first.always.experts, first.top_k + first.always.experts,
-            sum(t.nbytes for s in stacks for t in s.tensors),
-            sum(math.prod(s.shape) for s in stacks), first.down.shape[-1], first.format.size * first.dispatches,
-            first.down.code,
-        )  # fmt: skip
-    tables = [tensor for name, tensor in read.tensors.items() if _is_outside_layers(name)]
+    costs, experts, layers = shard.costs, _experts_of(model.mixtures), len(model.layers) // 2
     return Footprint(
         context=startup.max_model_len,
         step_tokens=startup.max_tokens,
         step_sequences=startup.max_sequences,
-        layers=len(model.layers) // 2,
+        layers=layers,
         hidden=startup.model_config.hidden_size,
         vocab=model.vocab_size,
         itemsize=startup.dtype.itemsize,
         is_fp8=any(matrix.fp8_group for matrix in shard.weights.quantized),
         weight_bytes=shard.weights.size,
-        dense_bytes=read.size - experts.bytes - sum(t.nbytes for t in tables) + model.head.values.nbytes,
-        dense_weights=read.count - experts.weights - sum(map(torch.numel, tables)),
-        dense_inner=max((layer.down.shape[1] for layer, _ in model.layers if isinstance(layer, MLP)), default=0),
-        query_width=sum(widths) // (len(model.layers) // 2),
+        dense_bytes=costs.weight_bytes - experts.bytes + model.head.values.nbytes,
+        dense_weights=costs.weights - experts.weights,
+        dense_inner=costs.dense_inner,
+        query_width=costs.query_width // layers,
         token_bytes=shard.kv.page_bytes // shard.kv.page_size,
         experts=experts,
         state_bytes=shard.kv.state_bytes,
-        scans=tuple(shard.scans),
+        scans=tuple(costs.scans),
         page_size=shard.kv.page_size,
-        streams=getattr(model, "copies", 0),
-        code=statistics.mode([matrix.code for matrix in read.quantized] or [None]),
+        streams=costs.residual_copies,
+        code=statistics.mode([matrix.code for matrix in shard.weights.quantized] or [None]),
     )
 
 
-def _is_outside_layers(name: str) -> bool:
-    return name in OWN_TABLES or any(part in name for part in OUTSIDE_LAYERS)
+def _experts_of(mixtures: list[MoE]) -> Experts:
+    if not mixtures:
+        return Experts()
+    stacks, first = [stack for layer in mixtures for stack in (layer.gate_up, layer.down)], mixtures[0]
+    return Experts(
+        layers=len(mixtures),
+        total=first.slots.experts + first.always.experts,
+        top_k=first.top_k + first.always.experts,
+        bytes=sum(tensor.nbytes for stack in stacks for tensor in stack.tensors),
+        weights=sum(math.prod(stack.shape) for stack in stacks),
+        inner=first.down.shape[-1],
+        message_bytes=first.format.size if first.dispatches else 0,
+        code=first.down.code,
+    )

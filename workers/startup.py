@@ -12,7 +12,8 @@ from moeray.kernels.cpu_products import keep_packed
 from moeray.kernels.platform import Platform
 from moeray.messages import Capacity, Progress
 from moeray.workers import checkpoint, warmup
-from moeray.workers.collectives.group import Group, smallest
+from moeray.workers.balancing.balancer import check_balancing
+from moeray.workers.collectives.group import Group
 from moeray.workers.collectives.mesh import Mesh
 from moeray.workers.drafting.choice import choose_drafter
 from moeray.workers.drafting.drafter import Drafter
@@ -21,7 +22,6 @@ from moeray.workers.graphs import graph_sizes
 from moeray.workers.kv import PagedKV
 from moeray.workers.layers.context_parallel import check_context_parallel
 from moeray.workers.layers.decoder import Decoder
-from moeray.workers.layers.moe import expert_layers
 from moeray.workers.layers.rotary import longest_context
 from moeray.workers.layers.shard import Shard
 from moeray.workers.loading import load
@@ -64,10 +64,9 @@ class Startup:
 
     def run(self, report: Callable[[Progress], None]) -> tuple[Runner, Capacity]:
         budget = MemoryBudget(self.config, self.platform, self.group)
-        model, shard = self.dry_build()
+        _, shard = self.dry_build()
         budget.check_weights(shard.weights.size)
-        if self.config.enable_eplb and smallest(self.group, not expert_layers(model), self.platform.device):
-            raise StartupError("the model has no experts to balance; leave out --enable-eplb")
+        check_balancing(shard, self.platform.device)
         check_context_parallel(shard)
         report(Progress("Fetching weights"))
         runner, weights = self.build(
@@ -106,7 +105,7 @@ class Startup:
         choice = choose_drafter(self.config, self.model_config, self.family.drafter, stored, room)
         shard = Shard(weights, kv, self.mesh, self.config, self.max_model_len, self.max_tokens, choice.drafts)
         model = self.family.build(shard, self.model_config)
-        return model, shard, choice.build(shard, self.model_config, model)
+        return model, shard, choice.build(shard.beside_model(), self.model_config, model)
 
     def _warm_up(self, runner: Runner, budget: MemoryBudget, report: Callable[[Progress], None]) -> Capacity:
         if not self.platform.is_gpu:

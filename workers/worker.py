@@ -39,7 +39,7 @@ class Worker:
         with platform.active():
             startup = Startup(self.config, platform, group)
             self.runner, capacity = startup.run(self._report)
-        self.mesh, self.expert_load = startup.mesh, follow_load(self.config, startup.mesh, self.runner.model)
+        self.mesh, self.expert_load = startup.mesh, follow_load(self.config, startup.mesh, self.runner.model.mixtures)
         self.mover = Mover(self.config, self.runner.kv, self.mesh, host)
         if self.config.kv_offloading_size:
             self._report(Progress("Taking host memory"))

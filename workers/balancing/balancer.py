@@ -7,18 +7,25 @@ import numpy as np
 import torch
 
 from moeray.config import Balancing, EngineConfig
+from moeray.errors import StartupError
 from moeray.messages import Step
 from moeray.workers.balancing.load import CountedLoad, KnownLoad
 from moeray.workers.balancing.moves import move_experts
 from moeray.workers.balancing.plan import improved
+from moeray.workers.collectives.group import smallest
 from moeray.workers.collectives.mesh import Mesh
-from moeray.workers.layers.decoder import Decoder
-from moeray.workers.layers.moe import MoE, expert_layers
+from moeray.workers.layers.moe import MoE
+from moeray.workers.layers.shard import Shard
 from moeray.workers.layers.slots import EMPTY
 
 
-def follow_load(config: EngineConfig, mesh: Mesh, model: Decoder) -> KnownLoad | CountedLoad:
-    layers = expert_layers(model)
+def check_balancing(shard: Shard, device: torch.device) -> None:
+    """All ranks call it once the model is built: one stage may have experts, and another none."""
+    if shard.config.enable_eplb and smallest(shard.mesh.world, not shard.mixtures, device):
+        raise StartupError("the model has no experts to balance; leave out --enable-eplb")
+
+
+def follow_load(config: EngineConfig, mesh: Mesh, layers: list[MoE]) -> KnownLoad | CountedLoad:
     if not layers or not layers[0].dispatches:
         return KnownLoad(mesh.world.rank, layers)
     if config.balancing:

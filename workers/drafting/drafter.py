@@ -87,9 +87,6 @@ class Tap:
         self.seen: list[tuple[Tensor, Batch]] = []
         model.layers[2 * block] = self, norm
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.layer, name)
-
     def __call__(self, *arguments: Any) -> tuple[Tensor, Tensor]:
         branch, residual = self.layer(*arguments)
         self.seen = [(residual, arguments[-1])]

@@ -68,6 +68,7 @@ class Attention:
         self.cache = shard.kv.declare_pages((*vectors, width), narrow or weights.dtype)
         self.scales = shard.kv.declare_pages(vectors, SCALE_DTYPE) if narrow else None
         self.plan = shard.feed(AttentionFeed(shard.kv, self.geometry))
+        shard.costs.query_width += len(heads) * width
 
         queries, keys = (range(own.start * width, own.stop * width) for own in (heads, kv_heads))
         query_size, key_size = config.num_attention_heads * width, config.num_key_value_heads * width

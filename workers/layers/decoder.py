@@ -52,7 +52,8 @@ class Decoder:
         _refuse_unsupported(config)
         self.group, self.vocab_size, self.scale = shard.group, config.vocab_size, scale or Multipliers()
         self.token_count = self.vocab_size  # a model lowers it if the head's rows past the last token could be drawn
-        self.is_first, self.is_last, self.feeds = shard.mesh.is_first, shard.mesh.is_last, shard.feeds
+        self.is_first, self.is_last = shard.mesh.is_first, shard.mesh.is_last
+        self.feeds, self.mixtures = shard.feeds, shard.mixtures
         weights, shape, names = shard.weights, (config.vocab_size, config.hidden_size), names or Names()
         self.angles = rotary_angles(config, shard.max_model_len, weights.device) if angles is None else angles
         # Sees a stage's input before the first layer does: it is how images get in.
@@ -75,6 +76,8 @@ class Decoder:
             else:
                 weights.elsewhere += (f"{name}.",)
         self.norm = norm(names.norm)
+        shard.costs.weight_bytes = weights.size - self.embedding.nbytes
+        shard.costs.weights = weights.count - self.embedding.numel()
 
         self.head_share = -(-self.vocab_size // self.group.size)
         own = range(self.vocab_size if self.is_last else 0)[self.group.rank * self.head_share :][: self.head_share]

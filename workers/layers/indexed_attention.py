@@ -11,8 +11,9 @@ from moeray.kernels.sparse_attention import attend_picked
 from moeray.workers.batch import Batch
 from moeray.workers.checkpoint import ModelConfig
 from moeray.workers.feeds import Feed
+from moeray.workers.layers.costs import Scan
 from moeray.workers.layers.latent_attention import LatentAttention, kernel_width
-from moeray.workers.layers.shard import Scan, Shard
+from moeray.workers.layers.shard import Shard
 from moeray.workers.weights import Piece
 
 INDEXER_PACE = 0.5  # of a model's large products: 300 TFLOP/s on an H100, counting the time of the top-k
@@ -33,7 +34,7 @@ class IndexedAttention(LatentAttention):
         parts = [(f"{name}.k_norm.{part}", width, range(width)) for part in ("weight", "bias")]
         self.key_norm = weights.vectors(parts, torch.float32).view(2, width)
         self.caches.append(shard.kv.declare_pages((shard.kv.page_size, width), weights.dtype))
-        shard.scans.append(Scan(width * weights.dtype.itemsize, *[2 * heads * width / INDEXER_PACE] * 2))
+        shard.costs.scans.append(Scan(width * weights.dtype.itemsize, *[2 * heads * width / INDEXER_PACE] * 2))
 
     def _scan(self, shard: Shard) -> Scan:
         dense = super()._scan(shard)

@@ -21,7 +21,8 @@ from moeray.workers.checkpoint import ModelConfig
 from moeray.workers.feeds import Feed
 from moeray.workers.kv import PagedKV
 from moeray.workers.layers.attention import AttentionFeed, narrow_dtype
-from moeray.workers.layers.shard import Scan, Shard
+from moeray.workers.layers.costs import Scan
+from moeray.workers.layers.shard import Shard
 from moeray.workers.rows import Work
 from moeray.workers.weights import Piece
 
@@ -77,7 +78,8 @@ class LatentAttention:
         if stored != weights.dtype:
             self.latents.append(kv.declare_pages((kv.page_size, 2), SCALE_DTYPE))
         self.caches = [*self.latents]  # all that `attend` reads
-        shard.scans.append(self._scan(shard))
+        shard.costs.scans.append(self._scan(shard))
+        shard.costs.query_width += self.query_width
         self.feeds = [shard.feed(feed) for feed in self._plans(shard, widths)]
 
     def _scan(self, shard: Shard) -> Scan:

@@ -24,6 +24,7 @@ class MLP:
         pieces = feed_forward_pieces(names, hidden, inner, shard.share(inner, "feed-forward channels"))
         self.gate_up, self.down = map(shard.weights.matrix, pieces)
         self.group = shard.group
+        shard.costs.dense_inner = max(shard.costs.dense_inner, self.down.shape[1])
 
     def __call__(self, branch: Tensor, residual: Tensor, norm: Norm, batch: Batch) -> tuple[Tensor, Tensor]:
         inner, _, residual = norm_linear(branch, residual, norm, self.gate_up, is_gated=True)

@@ -12,7 +12,6 @@ from moeray.kernels.linear import linear, norm_linear
 from moeray.kernels.norm import Norm
 from moeray.kernels.routing import SOFTMAX, Always, Scoring, route
 from moeray.workers.batch import Batch
-from moeray.workers.layers.decoder import Decoder
 from moeray.workers.layers.dispatch import Dispatch
 from moeray.workers.layers.mlp import feed_forward_pieces
 from moeray.workers.layers.shard import Shard
@@ -75,6 +74,7 @@ class MoE:
         self.gate_up, self.down = (weights.stack(part, own, room) for part in zip(*routed, *always, strict=True))
         self.router = weights.matrix([Piece.of(router, (experts, hidden)), *gate_rows], quantizable=False)
         self.format = Format(hidden, top_k, weights.dtype, self.gate_up.fp8_group)
+        shard.mixtures.append(self)
 
     def __call__(self, branch: Tensor, residual: Tensor, norm: Norm, batch: Batch) -> tuple[Tensor, Tensor]:
         logits, x, residual = norm_linear(branch, residual, norm, self.router, dtype=torch.float32)
@@ -105,12 +105,6 @@ class MoE:
         if shared:
             out[: len(rows)].add_(shared())
         return group.all_gather(out).flatten(0, 1)[: len(x)]
-
-
-def expert_layers(model: Decoder) -> list[MoE]:
-    """A layer that wraps another calls it `inner`."""
-    layers = (getattr(layer, "inner", layer) for layer, _ in model.layers)
-    return [layer for layer in layers if isinstance(layer, MoE)]
 
 
 def _check_groups(scoring: Scoring, experts: int, top_k: int) -> None:

@@ -1,8 +1,7 @@
 """What a layer needs in order to build its part of the model."""
 
-import math
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, TypeVar
 
 from moeray.config import EngineConfig
 from moeray.errors import StartupError
@@ -11,19 +10,13 @@ from moeray.workers.collectives.group import Group
 from moeray.workers.collectives.mesh import Mesh
 from moeray.workers.feeds import Feed
 from moeray.workers.kv import PagedKV
+from moeray.workers.layers.costs import Costs
 from moeray.workers.weights import Weights
 
+if TYPE_CHECKING:
+    from moeray.workers.layers.moe import MoE
+
 AnyFeed = TypeVar("AnyFeed", bound=Feed)
-
-
-class Scan(NamedTuple):
-    """For planning: a layer's pass over a sequence's keys, where that is not ordinary attention."""
-
-    bytes: int  # for each key, as are the next two
-    operations: float  # for a stream's token, scaled up where the kernel is slower than a large product
-    chunk_operations: float  # for a chunk's token
-    most_keys: float = math.inf
-    tokens_each_key: int = 1
 
 
 @dataclass(frozen=True)
@@ -35,8 +28,14 @@ class Shard:
     max_model_len: int
     max_tokens: int  # of a step
     max_drafts: int = 0  # the most tentative tokens that a stream has in a step
+    # Layers add to these as they are built, as they do to `weights` and `kv`.
     feeds: list[Feed] = field(default_factory=list)
-    scans: list[Scan] = field(default_factory=list)
+    mixtures: list["MoE"] = field(default_factory=list)
+    costs: Costs = field(default_factory=Costs)
+
+    def beside_model(self) -> "Shard":
+        """For layers that a plain step does not run, such as a drafter's."""
+        return replace(self, mixtures=[], costs=Costs(scans=self.costs.scans))
 
     def feed(self, feed: AnyFeed) -> AnyFeed:
         if feed not in self.feeds:

@@ -50,6 +50,7 @@ class SharedExpert:
         channels = range(self.inner) if shard.dispatches else shard.share(self.inner, "shared expert channels")
         self.gate_up, self.down = map(shard.weights.matrix, self.pieces(channels))
         self.gate = shard.weights.matrix(self.gate_rows, quantizable=False) if self.gate_rows else None
+        del self.shard  # it lists this expert's layer, and the cycle would keep a dropped model's memory
         return self
 
     def __call__(self, x: Tensor) -> Tensor:

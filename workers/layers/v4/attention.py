@@ -11,7 +11,8 @@ from moeray.kernels.rounding import Rounding
 from moeray.kernels.sparse_attention import Visible, Window, attend_picked
 from moeray.kernels.turning import Turn, rotate, turn
 from moeray.workers.batch import Batch
-from moeray.workers.layers.shard import Scan, Shard
+from moeray.workers.layers.costs import Scan
+from moeray.workers.layers.shard import Shard
 from moeray.workers.layers.v4.compressed import Entries, normed
 from moeray.workers.layers.v4.config import Config
 from moeray.workers.layers.v4.ring import Ring
@@ -61,12 +62,12 @@ class WindowAttention:
         self.by_group = narrowing.values.unflatten(0, (len(groups), -1))
         self.out = weights.matrix([Piece.of(f"{name}.wo_b", (hidden, low_rank), columns=lows)])
 
-        self.query_width = len(channels)
+        shard.costs.query_width += len(channels)
         operations = 4 * max(len(heads), FEWEST_HEADS) * width / PACE
         costs = width * weights.dtype.itemsize, operations, operations
-        shard.scans.append(Scan(*costs, self.size))
+        shard.costs.scans.append(Scan(*costs, self.size))
         if reach:
-            shard.scans.append(Scan(*costs, reach.most_entries, reach.entries.ratio))
+            shard.costs.scans.append(Scan(*costs, reach.most_entries, reach.entries.ratio))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         latent, recent = self.project(x, batch)

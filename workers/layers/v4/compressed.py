@@ -16,8 +16,9 @@ from moeray.kernels.sparse_attention import Visible
 from moeray.kernels.turning import Turn, turn, turn_into
 from moeray.workers.batch import Batch
 from moeray.workers.feeds import Feed
+from moeray.workers.layers.costs import Scan
 from moeray.workers.layers.indexed_attention import INDEXER_PACE
-from moeray.workers.layers.shard import Scan, Shard
+from moeray.workers.layers.shard import Shard
 from moeray.workers.layers.v4.config import Config
 from moeray.workers.layers.v4.ring import Ring
 from moeray.workers.rows import Work
@@ -101,7 +102,7 @@ class Indexer:
         self.queries = shard.weights.matrix([Piece.of(f"{name}.wq_b", shape)])
         self.weigher = shard.weights.matrix([Piece.of(f"{name}.weights_proj", (self.heads, config.hidden_size))], False)
         operations = 2 * shape[0] / INDEXER_PACE
-        shard.scans.append(Scan(keys.cache.size // keys.per_page, operations, operations, among, keys.ratio))
+        shard.costs.scans.append(Scan(keys.cache.size // keys.per_page, operations, operations, among, keys.ratio))
 
     def ask(self, x: Tensor, latent: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Its heads' queries and weights. The model also scales the weights by a constant, which changes no choice."""

@@ -16,7 +16,7 @@ from moeray.workers.layers.v4.compressed import NOTES
 
 class LendingAttention:
     def __init__(self, shard: Shard, own: WindowAttention) -> None:
-        self.own, self.peers, self.variant, self.query_width = own, shard.mesh.peers, own.variant, own.query_width
+        self.own, self.peers, self.variant = own, shard.mesh.peers, own.variant
         self.loans = loans_of(shard, [own.ring.spans, NOTES])
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:

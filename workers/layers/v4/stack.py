@@ -74,6 +74,7 @@ class HyperDecoder(Decoder):
     ) -> None:
         _refuse_unsupported(shard)
         self.copies, self.last_mixer = config.hc_mult, last_mixer
+        shard.costs.residual_copies = self.copies
         self.window_angles, angles = (config.angles(far, shard.max_model_len, shard.weights.device) for far in (0, 1))
 
         def with_own_angles(name: str, index: int, angles: Tensor) -> Any:
