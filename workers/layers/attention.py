@@ -52,9 +52,12 @@ def narrow_dtype(shard: Shard) -> torch.dtype | None:
 class Attention:
     def __init__(
         self, shard: Shard, name: str, config: ModelConfig, angles: Tensor, *, head_norm: bool = False,
-        scale: float | None = None, qkv_bias: bool = False, centred: bool = False, gated: bool = False,
+        scale: float | None = None, qkv_bias: bool | None = None, centred: bool = False, gated: bool = False,
     ) -> None:  # fmt: skip
-        """`centred` is for the head norms. If `gated`, `q_proj` gives each head a query, then a gate for its output."""
+        """`centred` is for the head norms. If `gated`, `q_proj` gives each head a query, then a gate for its output.
+
+        `qkv_bias` is for a family whose output never has a bias. Otherwise `attention_bias` is for all four matrices.
+        """
         if (window := getattr(config, "sliding_window", None)) and window < shard.max_model_len:
             raise StartupError(
                 f"sliding-window attention is not supported; use --max-model-len {window}, the window's size"
@@ -79,7 +82,7 @@ class Attention:
         self.out = weights.matrix([Piece.of(f"{name}.o_proj", (hidden, query_size), columns=queries)])
 
         self.qkv_bias = self.out_bias = self.head_norm = None
-        all_biased = getattr(config, "attention_bias", False)
+        all_biased = qkv_bias is None and getattr(config, "attention_bias", False)
         if all_biased or qkv_bias:
             self.qkv_bias = weights.vectors([(f"{name}.{part}.bias", size, own) for part, size, own in inputs])
         if all_biased:

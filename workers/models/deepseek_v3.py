@@ -22,7 +22,7 @@ from moeray.workers.models.family import Family
 def build(shard: Shard, config: ModelConfig) -> Decoder:
     def block(name: str, index: int, angles: Tensor) -> tuple[Layer, Layer]:
         attention = shared_among_groups(shard, _attention(shard, name, config, angles))
-        return attention, _feed_forward(shard, f"{name}.mlp", config, index)
+        return attention, feed_forward(shard, f"{name}.mlp", config, index)
 
     shard.weights.elsewhere += (f"{_mtp_name(config)}.",)  # a drafter reads them, if there is one
     return Decoder(shard, config, block)
@@ -37,8 +37,8 @@ def _mtp_head(shard: Shard, config: ModelConfig, model: Decoder) -> MTP:
     shard.weights.elsewhere += f"{name}.embed_tokens.", f"{name}.shared_head.head."  # copies of the model's own
     names = MTPNames(f"{name}.enorm", f"{name}.hnorm", f"{name}.eh_proj", name, f"{name}.shared_head.norm")
     attention = _attention(shard, name, config, model.angles)
-    feed_forward = _feed_forward(shard, f"{name}.mlp", config, config.num_hidden_layers)
-    return MTP(shard, config, model, names, (attention, feed_forward))
+    experts = feed_forward(shard, f"{name}.mlp", config, config.num_hidden_layers)
+    return MTP(shard, config, model, names, (attention, experts))
 
 
 def _mtp_prefix(config: ModelConfig) -> str | None:
@@ -50,7 +50,7 @@ def _attention(shard: Shard, name: str, config: ModelConfig, angles: Tensor) -> 
     return kind(shard, f"{name}.self_attn", config, angles)
 
 
-def _feed_forward(shard: Shard, name: str, config: ModelConfig, index: int) -> Layer:
+def feed_forward(shard: Shard, name: str, config: ModelConfig, index: int) -> Layer:
     hidden, inner, shared = config.hidden_size, config.moe_intermediate_size, config.n_shared_experts
     if index < config.first_k_dense_replace:
         return MLP(shard, name, hidden, config.intermediate_size)
