@@ -48,6 +48,10 @@ FAMILIES = {
         "num_local_experts": 8, "num_experts_per_tok": 2, "tie_word_embeddings": True, "attention_multiplier": 0.1,
         "embedding_multiplier": 3.0, "residual_multiplier": 0.6, "logits_scaling": 2.0,
     },
+    "glm4_moe": {
+        "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 128, "head_dim": 64,
+        "routed_scaling_factor": 2.5, "attention_bias": True, "use_qk_norm": True,
+    },
     "llama": {"attention_bias": True, "rope_parameters": LLAMA3_ROPE},
 }  # fmt: skip
 

@@ -14,6 +14,7 @@ ARCHITECTURES = {
     "DeepseekV32ForCausalLM": ("deepseek_v32", "deepseek_v3"),
     "DeepseekV4ForCausalLM": ("deepseek_v4", "deepseek_v4"),
     "DeepseekV41ForCausalLM": ("deepseek_v41", "deepseek_v41"),
+    "Glm4MoeForCausalLM": ("glm4_moe", "glm4_moe"),
     "GraniteMoeForCausalLM": ("granitemoe", "granite_moe"),
     "LlamaForCausalLM": ("llama", "llama"),
     "MixtralForCausalLM": ("mixtral", "mixtral"),
