@@ -1,14 +1,13 @@
 """Tiny random checkpoints of Qwen3.6, built by transformers. Each divides over 1, 2 and 4 ranks, in FP8 too."""
 
-import json
 import re
 from pathlib import Path
 
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
-from tests.tiny_models import SHARED, VOCAB_SIZE, save_tiny, to_block_fp8
+from tests.tiny_models import SHARED, VOCAB_SIZE, save_fp8_twin, save_tiny
 
 TEXT = SHARED | {
     "num_hidden_layers": 4, "full_attention_interval": 3, "head_dim": 64, "linear_key_head_dim": 32,
@@ -77,16 +76,4 @@ def _unstacked(tensors):
 
 def save_fp8_hybrid(source, folder):
     """`save_fp8_twin` for a checkpoint saved with `stacked=False`."""
-    folder.mkdir(exist_ok=True)
-    plain, packed = load_file(source / "model.safetensors"), {}
-    for name, weight in plain.items():
-        packed[name] = weight
-        if FP8_MATRICES.fullmatch(name):
-            packed[name], packed[f"{name}_scale_inv"], plain[name] = to_block_fp8(weight)
-    save_file(packed, folder / "model.safetensors", {"format": "pt"})
-    save_file(plain, source / "rewritten", {"format": "pt"})
-    (source / "rewritten").replace(source / "model.safetensors")
-    scheme = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-    config = json.loads((source / "config.json").read_text()) | {"quantization_config": scheme}
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
+    return save_fp8_twin(source, folder, FP8_MATRICES)

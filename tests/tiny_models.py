@@ -1,6 +1,7 @@
 """Tiny random checkpoints of each family, built by transformers. Each divides over 1, 2 and 4 ranks."""
 
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -30,6 +31,7 @@ LATENT = {
     "moe_intermediate_size": 128, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5,
     "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
 }  # fmt: skip
+FP8_MATRICES = re.compile(r"(?!.*weights_proj).*(_proj|_mqa|wq_b|wk)\.weight")
 FAMILIES = {
     "deepseek_v2": LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     "deepseek_v3": LATENT,
@@ -90,12 +92,12 @@ def to_block_fp8(weight, block=128):
     return values, scales, values.float() * spread
 
 
-def save_fp8_twin(source, folder):
+def save_fp8_twin(source, folder, matrices=FP8_MATRICES):
     """Writes `source` in block FP8 to `folder`, and rewrites `source` with exactly the weights that it stands for."""
     folder.mkdir(parents=True, exist_ok=True)
     plain, packed = load_file(source / "model.safetensors"), {}
     for name, weight in plain.items():
-        if name.endswith(("_proj.weight", "_mqa.weight", "wq_b.weight", "wk.weight")) and "weights_proj" not in name:
+        if matrices.fullmatch(name):
             packed[name], packed[f"{name}_scale_inv"], plain[name] = to_block_fp8(weight)
         else:
             packed[name] = weight

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from moeray.serving.cli import app
 from tests.servers import Server, wait_for
 from tests.serving.bad_requests import bad_requests
-from tests.serving.scripted import VOCABULARY, Clients, open_request, write_model
+from tests.serving.scripted import Clients, open_request
 from tests.system.calls import metric
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -22,17 +22,8 @@ LENGTHS = ("max_tokens", "max_output_tokens")  # left alone, or replies would ru
 
 
 @pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    from tests.tiny_models import save_tiny
-
-    folder = save_tiny("qwen3_moe", tmp_path_factory.mktemp("tiny"), vocab_size=VOCABULARY, eos_token_id=None)
-    (folder / "chat_template.jinja").unlink()
-    return write_model(folder, "qwen")
-
-
-@pytest.fixture(scope="module")
-def clients(tiny):
-    with Server(tiny, "--dtype", "float32", "--max-num-seqs", "32") as server:
+def clients(chat_moe):
+    with Server(chat_moe, "--dtype", "float32", "--max-num-seqs", "32") as server:
         yield Clients(server.url)
 
 
@@ -82,26 +73,26 @@ def test_a_client_that_leaves_stops_its_work_whether_queued_or_running(clients, 
     assert metric(clients, "moeray:steps_total") - before < 2000
 
 
-def test_perplexity_equals_that_of_transformers(tiny):
+def test_perplexity_equals_that_of_transformers(chat_moe):
     import torch
     from tokenizers import Tokenizer
     from transformers import AutoModelForCausalLM
 
     text = "Hello there, the weather in Paris is sunny.\n" * 4 + "The quick brown fox."
-    ids = torch.tensor([Tokenizer.from_file(str(tiny / "tokenizer.json")).encode(text).ids])
-    model, losses, scored = AutoModelForCausalLM.from_pretrained(tiny), [], 1
+    ids = torch.tensor([Tokenizer.from_file(str(chat_moe / "tokenizer.json")).encode(text).ids])
+    model, losses, scored = AutoModelForCausalLM.from_pretrained(chat_moe), [], 1
     for start in range(0, ids.shape[1] - 16, 16):
         window = ids[:, start : start + 32]
         each = torch.nn.functional.cross_entropy(model(window).logits[0, :-1], window[0, 1:], reduction="none")
         losses += each[scored - start - 1 :].tolist()
         scored = start + window.shape[1]
 
-    arguments = ["perplexity", str(tiny), "-", "--window", "32", "--stride", "16", "--dtype", "float32", "--json"]
+    arguments = ["perplexity", str(chat_moe), "-", "--window", "32", "--stride", "16", "--dtype", "float32", "--json"]
     figures = json.loads(CliRunner().invoke(app, arguments, input=text, catch_exceptions=False).stdout)
     assert figures["tokens"] == len(losses) == ids.shape[1] - 1
     assert figures["perplexity"] == pytest.approx(math.exp(sum(losses) / len(losses)), rel=1e-4)
 
 
 @pytest.mark.parametrize(("name", "words"), [("generate.py", b"'1, 2, 3,' -> "), ("structured_output.py", b"'age': ")])
-def test_the_python_examples_run(tiny, name, words):
-    assert words in subprocess.check_output([sys.executable, EXAMPLES / name, tiny])
+def test_the_python_examples_run(chat_moe, name, words):
+    assert words in subprocess.check_output([sys.executable, EXAMPLES / name, chat_moe])

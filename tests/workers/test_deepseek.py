@@ -37,11 +37,6 @@ SUBMITS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def folder_of(tmp_path_factory):
-    return functools.cache(lambda family: save_tiny(family, tmp_path_factory.mktemp(family)))
-
-
 def own_logits(folder, **fields):
     return logits_by_steps(start(config_for(folder, **fields)), SEQUENCES, SCHEDULE)
 
@@ -70,15 +65,15 @@ SHARING = {"enable_context_parallel": True, "enforce_eager": True}
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(str(int(own)) for own in value.values()),
 )
-def test_chunks_prefix_hits_and_preemption_match_transformers(pool, folder_of, family, fields):
+def test_chunks_prefix_hits_and_preemption_match_transformers(pool, tiny, family, fields):
     small = {"max_num_batched_tokens": 24, "num_gpu_blocks_override": 6, "max_num_seqs": 3}
-    config = config_for(folder_of(family), **small, **fields)
+    config = config_for(tiny(family), **small, **fields)
     with Engine(pool, replace(config, gpus_per_rank=1 / config.ranks)) as engine:
         updates = engine.run(SUBMITS[:1]) + engine.run(SUBMITS[1:])
     admissions = [admission for steps in engine.steps for step in steps for admission in step.admissions]
     assert any(admission.computed >= 32 for admission in admissions)
     assert len(admissions) > len(SUBMITS)
-    expected = logprobs_by_transformers(folder_of(family), PROMPTS, tokens_of(updates))
+    expected = logprobs_by_transformers(tiny(family), PROMPTS, tokens_of(updates))
     torch.testing.assert_close(logprobs_of(updates), expected, atol=3e-4, rtol=0)
 
 
@@ -92,8 +87,8 @@ def _tokens_attended(pipe, rank, address, config):
     return [call.args[2].positions.tolist() for call in attend.call_args_list]
 
 
-def test_each_group_attends_to_its_slice_of_a_long_prompt(pool, folder_of):
-    config = config_for(folder_of(V3), **layout(dp=3, whole=True, **SHARING), gpus_per_rank=1 / 3)
+def test_each_group_attends_to_its_slice_of_a_long_prompt(pool, tiny):
+    config = config_for(tiny(V3), **layout(dp=3, whole=True, **SHARING), gpus_per_rank=1 / 3)
     pool.start(_tokens_attended, 3, config)
     first, second, third = ([*range(start, start + 20)] for start in (0, 20, 40))
     assert pool.gather(3) == [[first, [0, 1]] * 2, [second] * 2, [third, [0, 1]] * 2]
@@ -109,15 +104,15 @@ def test_block_fp8_matches_transformers(family, tmp_path):
 @pytest.mark.parametrize(
     ("family", "stored", "limit"), [(V3, "int8", 0.03), slow(V3, "fp8", 0.1), slow(V32, "int8", 0.1)]
 )
-def test_an_8_bit_cache_changes_logits_a_little(folder_of, family, stored, limit):
-    exact, rounded = (own_logits(folder_of(family), kv_cache_dtype=dtype) for dtype in ("auto", stored))
+def test_an_8_bit_cache_changes_logits_a_little(tiny, family, stored, limit):
+    exact, rounded = (own_logits(tiny(family), kv_cache_dtype=dtype) for dtype in ("auto", stored))
     assert 0 < ((rounded - exact).norm(dim=1) / exact.norm(dim=1)).median() < limit
 
 
 @pytest.mark.skipif(ON_GPU, reason="test_invariance.py is for GPUs")
 @pytest.mark.parametrize("family", [slow(V2), slow(V32)])
-def test_deterministic_logits_do_not_depend_on_the_chunks(folder_of, family):
-    config, outcomes = config_for(folder_of(family), deterministic=True), []
+def test_deterministic_logits_do_not_depend_on_the_chunks(tiny, family):
+    config, outcomes = config_for(tiny(family), deterministic=True), []
     for schedule in SCHEDULE, [(3, 10, 4), (64, 0, 0), (3, 0, 0)]:
         runner = start(config)
         with runner.kv.platform.active():
@@ -128,10 +123,10 @@ def test_deterministic_logits_do_not_depend_on_the_chunks(folder_of, family):
 @pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="the other tests run the kernels")
 @pytest.mark.parametrize("family", [V2, V32])
-def test_a_whole_model_on_interpreted_kernels_matches_transformers(folder_of, family, monkeypatch):
-    expected = logits_by_transformers(folder_of(family), SEQUENCES)
+def test_a_whole_model_on_interpreted_kernels_matches_transformers(tiny, family, monkeypatch):
+    expected = logits_by_transformers(tiny(family), SEQUENCES)
     use_triton(monkeypatch)
-    assert relative_error(own_logits(folder_of(family), max_model_len=128), expected) < 1e-4
+    assert relative_error(own_logits(tiny(family), max_model_len=128), expected) < 1e-4
 
 
 def with_mtp_head(family, folder):
@@ -172,13 +167,13 @@ def test_the_mtp_head_matches_transformers_layers(family, tmp_path, monkeypatch)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", [V2, V32])
-def test_accepted_and_rejected_drafts_change_no_output(folder_of, family, monkeypatch):
+def test_accepted_and_rejected_drafts_change_no_output(tiny, family, monkeypatch):
     submits = [replace(own, prompt=[3 + own.id, *own.prompt]) for own in SUBMITS[:4]]
-    plain = drafting.Engine(drafting.config_for(folder_of(family))).run(submits)
+    plain = drafting.Engine(drafting.config_for(tiny(family))).run(submits)
     monkeypatch.setattr(Ngram, "propose", oracle := drafting.Oracle(DEVICE))
     for submit, output in zip(submits, tokens_of(plain), strict=True):
         oracle.knows(submit.prompt + output, _draw.sample(range(1, 100), 30))
-    engine = drafting.Engine(drafting.config_for(folder_of(family), {"method": "ngram", "num_speculative_tokens": 3}))
+    engine = drafting.Engine(drafting.config_for(tiny(family), {"method": "ngram", "num_speculative_tokens": 3}))
     torch.testing.assert_close(logprobs_of(engine.run(submits)), logprobs_of(plain), atol=3e-4, rtol=0)
     assert {(3, 0), (3, 3)} <= set(engine.rounds)
 
@@ -196,11 +191,11 @@ def test_groups_share_a_prompt_while_they_draft(pool, tmp_path):
     torch.testing.assert_close(logprobs_of(updates), expected, atol=3e-4, rtol=0)
 
 
-def test_kimi_k2_is_served_as_v3(folder_of, tmp_path):
-    fields = json.loads((folder_of(V3) / "config.json").read_text()) | {"model_type": "kimi_k2"}
+def test_kimi_k2_is_served_as_v3(tiny, tmp_path):
+    fields = json.loads((tiny(V3) / "config.json").read_text()) | {"model_type": "kimi_k2"}
     (tmp_path / "config.json").write_text(json.dumps(fields | {"num_nextn_predict_layers": 0}))
-    (tmp_path / "model.safetensors").symlink_to(folder_of(V3) / "model.safetensors")
-    assert torch.equal(own_logits(tmp_path), own_logits(folder_of(V3)))
+    (tmp_path / "model.safetensors").symlink_to(tiny(V3) / "model.safetensors")
+    assert torch.equal(own_logits(tmp_path), own_logits(tiny(V3)))
 
 
 @pytest.mark.parametrize(
@@ -208,17 +203,17 @@ def test_kimi_k2_is_served_as_v3(folder_of, tmp_path):
     [({"rope_interleave": False}, "rope_interleave"), ({"n_group": 3}, "3 equal groups"),
      ({"topk_method": "other"}, "topk_method 'other'")],
 )  # fmt: skip
-def test_a_config_that_cannot_work_is_refused_by_name(folder_of, overrides, words):
+def test_a_config_that_cannot_work_is_refused_by_name(tiny, overrides, words):
     with pytest.raises(StartupError, match=words):
-        start(config_for(folder_of(V3), hf_overrides=overrides))
+        start(config_for(tiny(V3), hf_overrides=overrides))
 
 
-def test_context_parallelism_is_refused_where_it_cannot_work(folder_of, monkeypatch):
+def test_context_parallelism_is_refused_where_it_cannot_work(tiny, monkeypatch):
     with pytest.raises(ValueError, match="add a --data-parallel-size"):
-        config_for(folder_of(V3), enable_context_parallel=True)
+        config_for(tiny(V3), enable_context_parallel=True)
     twins = mock.Mock(rank=0, size=2, all_gather=lambda x: torch.stack([x, x]))
     with pytest.raises(StartupError, match="not with this model"):
-        start(config_for(folder_of("llama"), **layout(dp=2, **SHARING)), twins)
+        start(config_for(tiny("llama"), **layout(dp=2, **SHARING)), twins)
     use_triton(monkeypatch)
     with pytest.raises(StartupError, match="raise --max-num-batched-tokens"):
-        start(config_for(folder_of(V3), **layout(dp=2, enable_context_parallel=True)), twins)
+        start(config_for(tiny(V3), **layout(dp=2, enable_context_parallel=True)), twins)

@@ -17,27 +17,19 @@ from moeray.workers.sampling.grammar import Grammars
 from moeray.workers.sampling.rules import Draws
 from moeray.workers.sampling.thinking_budget import ThinkingBudget
 from tests.serving.samples import CHAT_TOOL, CITY, HELLO
-from tests.serving.scripted import END, VOCABULARY, write_model
-from tests.tiny_models import save_tiny
+from tests.serving.scripted import END, VOCABULARY
 
 DIGITS = StructuredOutputsParams(regex=r"\d{40}(é|🦜)")
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = save_tiny("qwen3_moe", tmp_path_factory.mktemp("grammar"), vocab_size=VOCABULARY, eos_token_id=None)
-    (folder / "chat_template.jinja").unlink()
-    return write_model(folder, "qwen")
+def token(chat_moe):
+    return Tokenizer.from_file(str(chat_moe / "tokenizer.json")).token_to_id
 
 
 @pytest.fixture(scope="module")
-def token(folder):
-    return Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id
-
-
-@pytest.fixture(scope="module")
-def llm(folder):
-    with LLM(folder, dtype="float32", block_size=16, num_gpu_blocks_override=24, max_model_len=384) as llm:
+def llm(chat_moe):
+    with LLM(chat_moe, dtype="float32", block_size=16, num_gpu_blocks_override=24, max_model_len=384) as llm:
         yield llm
 
 
@@ -120,8 +112,8 @@ def admit(rule, row, grammar, **fields):
     rule.admit(Admission(row, [9], 1, 0, Sampling(max_tokens=9, grammar=grammar, stop_token_ids=[7], **fields)))
 
 
-def test_a_grammar_fails_only_its_own_row_and_resumes_from_any_output(folder, token):
-    rule, (x, y, z) = Grammars(EngineConfig(model=str(folder))), map(token, "xyz")
+def test_a_grammar_fails_only_its_own_row_and_resumes_from_any_output(chat_moe, token):
+    rule, (x, y, z) = Grammars(EngineConfig(model=str(chat_moe))), map(token, "xyz")
     thinking = Thinking(token("<think>"), token("</think>"), opened=False, gap=z)
     for row, grammar in enumerate(["start: (", 'start: "xy"', 'start: "xy"', 'start: "xy"', None]):
         admit(rule, row, grammar)
@@ -133,8 +125,8 @@ def test_a_grammar_fails_only_its_own_row_and_resumes_from_any_output(folder, to
     assert allowed[2:] == [{y}, {7}, set(range(VOCABULARY)), {x, thinking.start}, {x, z}, {x}]
 
 
-def test_a_sequence_keeps_its_place_when_it_moves_to_its_own_copy_of_the_grammar(folder, token):
-    rule, letters = Grammars(EngineConfig(model=str(folder))), [token(letter) for letter in "wxyz"]
+def test_a_sequence_keeps_its_place_when_it_moves_to_its_own_copy_of_the_grammar(chat_moe, token):
+    rule, letters = Grammars(EngineConfig(model=str(chat_moe))), [token(letter) for letter in "wxyz"]
     for row in range(2):
         admit(rule, row, 'start: "wxyz"')
     for length, expected in enumerate(letters):
@@ -143,8 +135,8 @@ def test_a_sequence_keeps_its_place_when_it_moves_to_its_own_copy_of_the_grammar
     assert rule.rows[0].compiled is not rule.rows[1].compiled
 
 
-def test_a_probe_never_waits_for_its_grammar(folder):
-    rule, release = Grammars(EngineConfig(model=str(folder))), threading.Event()
+def test_a_probe_never_waits_for_its_grammar(chat_moe):
+    rule, release = Grammars(EngineConfig(model=str(chat_moe))), threading.Event()
     compile = rule.compiler.compile
     rule.compiler.compile = lambda grammar: release.wait() and compile(grammar)
     admit(rule, 0, 'start: "x"', compile_only=True)

@@ -60,8 +60,8 @@ def config_for(folder, **fields):
 
 
 @pytest.fixture(scope="module")
-def folder_of(tmp_path_factory):
-    return functools.cache(lambda name: save_tiny(MODELS[name][0], tmp_path_factory.mktemp(name), **MODELS[name][1]))
+def folder_of(tiny):
+    return lambda name: tiny(MODELS[name][0], **MODELS[name][1])
 
 
 @functools.cache

@@ -7,14 +7,13 @@ from moeray.errors import StartupError
 from moeray.workers.footprint import footprint_of
 from moeray.workers.hardware import choose_platform
 from tests.devices import relative_error
-from tests.tiny_models import save_tiny
 from tests.workers.steps import logits_by_steps, logits_by_transformers, start
 from tests.workers.test_parity import SCHEDULE, SEQUENCES, config_for
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_tiny("qwen3", tmp_path_factory.mktemp("qwen3"))
+def folder(tiny):
+    return tiny("qwen3")
 
 
 @pytest.mark.parametrize(("kind", "error"), [("fp8", 0.06), ("int8", 0.015)])
