@@ -19,7 +19,7 @@ from moeray.kernels.kv_quantize import widen
 from moeray.kernels.latent_plan import HOPPER_WIDTHS
 from moeray.kernels.latent_store import Latents
 from moeray.kernels.launch import launch, release_next, wait_for_inputs
-from moeray.kernels.ring import ROWS, copy_block
+from moeray.kernels.ring import ROWS, copy_block, synchronize
 
 C, R, D = map(gl.constexpr, HOPPER_WIDTHS[:3])
 KEYS = gl.constexpr(64)
@@ -28,7 +28,6 @@ SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, KEYS.value 
 TOTAL = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, C.value // 2, 16]))
 IN_MEMORY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
 OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-synchronize = getattr(gl, "barrier", None) or gl.thread_barrier  # Triton renamed it after 3.6
 
 
 def attend_splits(
