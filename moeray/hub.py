@@ -2,6 +2,7 @@
 
 import functools
 from pathlib import Path
+from typing import NamedTuple
 
 from moeray.errors import StartupError
 
@@ -9,25 +10,73 @@ from moeray.errors import StartupError
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
+class Commit(NamedTuple):
+    hash: str
+    unconfirmed: Exception | None  # why the cache had to name it, in the Hub's place
+
+
 def model_folder(model: str, revision: str | None, files: list[str] = SMALL_FILES) -> Path:
     """The folder that holds `model`, after downloading those of `files` (glob patterns) that it lacks."""
     path = Path(model).expanduser()
     if path.is_dir():
         return path
-    if path.exists() or model.startswith(("/", ".", "~")):
+    if _is_path(model):
         raise StartupError(f"{model} is not a folder; give a folder with config.json and safetensors, or a Hub id")
     return _download(model, revision, tuple(files))
 
 
-@functools.cache  # a start asks several times, and each would be a round trip to the Hub
+def pinned_revision(model: str, revision: str | None) -> str | None:
+    """For processes that must all load the same files, though a branch may move between their starts."""
+    if _is_path(model):
+        return revision
+    try:
+        return _commit(model, revision).hash
+    except Exception:  # they may have a folder, a token or a cache that this one lacks, and will say if they do not
+        return revision
+
+
+def _is_path(model: str) -> bool:
+    return model.startswith(("/", ".", "~")) or Path(model).exists()
+
+
+@functools.cache
+def _commit(model: str, revision: str | None) -> Commit:
+    from huggingface_hub import HfApi, constants
+    from huggingface_hub.errors import RevisionNotFoundError, RevisionResolutionError
+
+    hub = HfApi()
+    try:
+        # The client's other look-ups take no timeout: on a silent Hub they wait for ever, even with a full cache.
+        hub.repo_info(model, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        return Commit(hub.resolve_revision(model, revision=revision).resolved, None)  # which the cache notes
+    except RevisionNotFoundError:
+        raise
+    except Exception as error:
+        try:
+            return Commit(hub.resolve_revision(model, revision=revision, local_files_only=True).resolved, error)
+        except RevisionResolutionError:
+            raise error from None
+
+
+@functools.cache  # a start asks several times
 def _download(model: str, revision: str | None, files: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download
 
+    unconfirmed = None
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=list(files), ignore_patterns="*/*"))
+        commit, unconfirmed = _commit(model, revision)
+        folder = snapshot_download(
+            model,
+            revision=commit,
+            allow_patterns=list(files),
+            ignore_patterns="*/*",
+            local_files_only=bool(unconfirmed),
+        )
     except Exception as error:  # the Hub's client raises OS, value and HTTP errors with no common base
-        cause = str(error).strip().partition("\n")[0]
+        _commit.cache_clear()  # the Hub may be back for the next try
+        cause = str(unconfirmed or error).strip().partition("\n")[0]
         raise StartupError(
             f"{model} is not a folder, and could not be fetched from the Hub ({cause}); "
             "check the name and --revision, and set HF_TOKEN for a gated model"
         ) from error
+    return Path(folder)

@@ -1,0 +1,126 @@
+"""Finding a model on the Hub, with the real client and a stand-in for its server."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from moeray import hub
+from moeray.errors import StartupError
+
+MODEL, OLD, NEW = "some/model", "a" * 40, "b" * 40
+NAMES = ["config.json", "model.safetensors", "original/params.json"]
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Each file holds the hash of its commit."""
+
+    def do_GET(self):
+        if self.server.silent:
+            return self.server.closing.wait()
+        match urlsplit(self.path).path.removeprefix("/api/models").removeprefix(f"/{MODEL}").split("/")[1:]:
+            case [] | ["revision", "main"]:
+                self.answer(json.dumps({"id": MODEL, "sha": self.server.main}))
+            case ["revision", commit] if commit in (OLD, NEW):
+                self.answer(json.dumps({"id": MODEL, "sha": commit}))
+            case ["revision", _]:
+                self.answer("", 404, {"X-Error-Code": "RevisionNotFound"})
+            case ["tree", commit]:
+                files = [{"type": "file", "path": name, "size": 40, "oid": blob(commit, name)} for name in NAMES]
+                self.answer(json.dumps(files))
+            case ["resolve", commit, name]:
+                self.answer(commit, 200, {"X-Repo-Commit": commit, "ETag": blob(commit, name)})
+            case _:
+                self.answer("", 404, {"X-Error-Code": "RepoNotFound"})
+
+    do_HEAD = do_GET
+
+    def answer(self, body, status=200, headers=None):
+        self.send_response(status)
+        for name, value in ((headers or {}) | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body.encode())
+
+
+def blob(commit, name):
+    return hashlib.sha1(f"{commit}/{name}".encode()).hexdigest()
+
+
+def as_a_new_process():
+    hub._commit.cache_clear()
+    hub._download.cache_clear()
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.main, server.silent, server.closing = OLD, False, threading.Event()
+        url = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+        settings = {"ENDPOINT": url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(tmp_path)}
+        settings |= {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_TELEMETRY": True, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.closing.set()
+        server.shutdown()
+    as_a_new_process()
+
+
+def fall_silent(server, monkeypatch):
+    server.silent = True
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.05)
+    as_a_new_process()
+
+
+def weights(revision=None):
+    return (hub.model_folder(MODEL, revision, ["model.safetensors"]) / "model.safetensors").read_text()
+
+
+def test_only_the_files_that_are_asked_for_are_fetched(server):
+    assert [path.name for path in hub.model_folder(MODEL, None).iterdir()] == ["config.json"]
+
+
+def test_weights_are_of_the_same_commit_as_the_config_though_the_branch_has_moved(server):
+    hub.model_folder(MODEL, None)
+    server.main = NEW
+    assert weights() == OLD
+
+
+def test_a_pinned_revision_holds_for_later_processes(server, tmp_path):
+    pinned = hub.pinned_revision(MODEL, None)
+    server.main = NEW
+    as_a_new_process()
+    assert (weights(pinned), weights()) == (OLD, NEW)
+    assert [hub.pinned_revision(model, "main") for model in (str(tmp_path), "no/model")] == ["main", "main"]
+
+
+@pytest.mark.timeout(60)
+def test_a_cached_model_loads_while_the_hub_is_silent(server, monkeypatch):
+    weights()
+    fall_silent(server, monkeypatch)
+    assert weights() == weights(OLD) == OLD
+
+
+@pytest.mark.timeout(60)
+def test_what_the_cache_lacks_is_refused_while_the_hub_is_silent_and_fetched_once_it_answers(server, monkeypatch):
+    hub.model_folder(MODEL, None)
+    fall_silent(server, monkeypatch)
+    with pytest.raises(StartupError, match="timed out"):
+        weights()
+    server.silent = False
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 60)
+    assert weights() == OLD
+
+
+@pytest.mark.parametrize(("model", "revision"), [("no/model", None), (MODEL, "v9")])
+def test_an_unknown_name_is_refused(server, model, revision):
+    with pytest.raises(StartupError, match=rf"{model} is not a folder.*404.*--revision"):
+        hub.model_folder(model, revision)
