@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
-from ray.exceptions import ActorDiedError, RayError
+from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError
 
 from moeray.cluster.channel import Endpoint, RouterLink
 from moeray.cluster.client import EngineClient
@@ -34,7 +34,7 @@ class SupervisorLink:
                 if self._actor is None and self._find:
                     self._actor = await asyncio.to_thread(self._find)
                 return await self._actor.status.remote(news)
-            except (ActorDiedError, ValueError) as error:  # the second is Ray's word for an unknown name
+            except (ActorDiedError, OutOfMemoryError, ValueError) as error:  # the last means an unknown name
                 if self._find is None:
                     return Status(failure=f"the supervisor died: {error}")
                 self._actor = None

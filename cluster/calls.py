@@ -5,7 +5,7 @@ import re
 from collections.abc import Awaitable
 from typing import Any
 
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from moeray.errors import StartupError
 
@@ -34,7 +34,9 @@ async def result(name: str, call: Awaitable[Any]) -> Any:
 
 
 def death(name: str, error: RayError) -> str:
-    """Ray's last line has the cause, and then a page of guesses."""
+    """Ray's last line has the cause, and then a page of guesses. Of a kill for memory, its first line has."""
+    if isinstance(error, OutOfMemoryError):
+        return f"{name} died\n" + str(error).partition("\n")[0]
     cause = str(error).strip().rpartition("\n")[2].partition(" Some common causes")[0]
     address = re.search(r"\bip: (\S+)", str(error))
     return f"{name} died\n{f'On {address[1]}: ' if address else ''}{cause}"

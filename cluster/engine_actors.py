@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 import ray
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -128,7 +128,7 @@ class EngineActors:
         async def died(name: str, loop: Any) -> str | None:
             try:
                 await asyncio.wait_for(loop, DEATH_SECONDS)
-            except RayActorError as error:
+            except (RayActorError, OutOfMemoryError) as error:
                 return death(name, error)
             except (RayError, TimeoutError):
                 pass

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError
+from ray.exceptions import OutOfMemoryError, RayActorError
 
 from moeray.cluster.calls import UNRECORDED
 from moeray.cluster.ray_engine import NAMESPACE, this_node
@@ -34,7 +34,7 @@ class SharedStore:
             try:
                 self._actor = self._actor or await asyncio.to_thread(self._find)
                 return await getattr(self._actor, method).remote(*arguments)
-            except (RayActorError, ValueError):  # the second is Ray's word for an unknown name
+            except (RayActorError, OutOfMemoryError, ValueError):  # the last means an unknown name
                 self._actor = None
         return None
 
