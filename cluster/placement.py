@@ -9,6 +9,8 @@ from moeray.errors import StartupError
 
 Resources = Mapping[str, float]
 
+UNITS = 10_000  # Ray counts a resource in whole numbers of these parts, and rounds down
+
 
 def uses_gpus(config: EngineConfig, cluster: Resources) -> bool:
     return config.device == "cuda" or (config.device == "auto" and cluster.get("GPU", 0) > 0)
@@ -23,7 +25,12 @@ def bundles(config: EngineConfig, cluster: Resources) -> list[dict[str, float]]:
 
 def group_gpus(ranks: int, share: float) -> float:
     """Ray gives out a part of one GPU, or whole ones."""
-    return round(ranks * share, 4) if ranks * share <= 1 else math.ceil(ranks / math.floor(1 / share))
+    if ranks * share > 1:
+        return math.ceil(ranks / math.floor(1 / share))
+    units = round(ranks * share * UNITS)
+    while int(units / UNITS * UNITS) < units:  # Ray would take 0.57 for 0.5699, too little for three ranks of 0.19
+        units += 1
+    return units / UNITS
 
 
 def rank_bundles(bundle_nodes: Sequence[str], group_size: int) -> list[int]:

@@ -1,4 +1,5 @@
 import pytest
+from ray._raylet import RESOURCE_UNIT_SCALING
 
 from moeray.cluster.placement import bundles, check_fits, rank_bundles, shortage, threads_per_rank
 from moeray.config import EngineConfig
@@ -15,6 +16,14 @@ def test_a_tensor_parallel_group_is_one_bundle_of_gpus_if_there_are_any():
     assert bundles(config(3, gpus_per_rank=0.5), {"GPU": 2}) == [{"GPU": 2}]
     assert bundles(config(2, device="cpu"), {"CPU": 8, "GPU": 1}) == [{"CPU": 2}]
     assert bundles(config(2, device="cuda"), {"CPU": 8}) == [{"GPU": 2}]
+
+
+def test_a_part_of_a_gpu_holds_its_ranks_as_ray_counts_them():
+    for ranks in range(1, 9):
+        for share in (hundredths / 100 for hundredths in range(1, 100 // ranks + 1)):
+            [bundle] = bundles(config(ranks, gpus_per_rank=share), {"GPU": 1})
+            assert ranks * int(share * RESOURCE_UNIT_SCALING) <= int(bundle["GPU"] * RESOURCE_UNIT_SCALING)
+            assert bundle["GPU"] < ranks * share + 0.001
 
 
 def test_ranks_are_ordered_by_node():
