@@ -61,7 +61,8 @@ def trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def tensors_in(path: Path) -> dict[str, Stored]:
     try:
-        with safe_open(path, framework="pt"), open(path, "rb") as file:  # the library checks the header for us
+        # The library checks the header for us. By default it would map the file, which fails if memory is smaller.
+        with safe_open(path, framework="pt", backend="pread"), open(path, "rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             start = file.tell()
     except (SafetensorError, OSError) as error:
