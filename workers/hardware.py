@@ -25,8 +25,11 @@ def _find_platform(config: EngineConfig) -> Platform:
     platform = platform_of(torch.device("cuda", 0))
     if platform.capability < 80:
         raise StartupError(f"the {platform.name} is older than Ampere, which the kernels need; use --device cpu")
-    if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
-        raise StartupError("Triton needs a C compiler at run time; install gcc, or name one in CC")
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]  # as Triton looks for one
+    if not any(map(shutil.which, compilers)):
+        raise StartupError(
+            f"Triton needs a C compiler at run time, and there is no {compilers[0]!r}; install gcc, or name one in CC"
+        )
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         raise StartupError("Triton needs Python's headers at run time; install them (on Debian: python3-dev)")
     return platform

@@ -26,11 +26,13 @@ def set_up_nccl(host: str, shares_gpu: bool) -> None:
 
 
 def load_nccl() -> Any:
+    major = str(torch.version.cuda).partition(".")[0]
     try:
         from cupy.cuda import nccl
     except ImportError as error:
-        major = str(torch.version.cuda).partition(".")[0]
         raise StartupError(f"several GPUs need CuPy ({error}); run: pip install cupy-cuda{major}x") from error
+    if not nccl.available:  # the import succeeds even so
+        raise StartupError(f"CuPy cannot load NCCL's library; run: pip install nvidia-nccl-cu{major}")
     return nccl
 
 
