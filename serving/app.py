@@ -20,7 +20,7 @@ from moeray.serving.generation.model import ServedModel
 from moeray.serving.http.accounting import Accounts, refuse
 from moeray.serving.http.guards import ApiKeyGuard
 from moeray.serving.http.models import Models
-from moeray.serving.http.replies import json_response
+from moeray.serving.http.replies import json_response, route_path
 from moeray.serving.http.responses_routes import ResponsesRoutes
 from moeray.serving.http.router import Router
 from moeray.serving.monitoring.figures import Page
@@ -87,9 +87,20 @@ def create_models_app(
 
 async def _refuse(http: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = RequestError(f"{error.detail}: {http.method} {http.url.path:.200}", status=error.status_code)
+        advice = _advise_route(http) if error.status_code == 404 else ""
+        error = RequestError(f"{error.detail}: {http.method} {http.url.path:.200}{advice}", status=error.status_code)
     assert isinstance(error, RequestError)
     return refuse(error, http.scope)
+
+
+def _advise_route(http: Request) -> str:
+    """OpenAI's clients want /v1 in their base URL, and Anthropic's add it themselves."""
+    path, known = route_path(http.scope), list(dict.fromkeys(route.path_format for route in http.app.routes))
+    if f"/v1{path}" in known:
+        return "; add /v1 to the client's base URL"
+    if path.removeprefix("/v1") in known:
+        return "; leave /v1 out of the client's base URL"
+    return f"; the routes are {', '.join(known)}"
 
 
 class Routes:

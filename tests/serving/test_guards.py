@@ -147,6 +147,20 @@ def test_another_models_name_is_a_404_unless_any_is_accepted(server, folder_of):
         assert lenient.openai.chat.completions.create(model="other", messages=HELLO).model == "m"
 
 
+@pytest.mark.parametrize(
+    ("path", "advice"),
+    [
+        ("/chat/completions", "add /v1"),
+        ("/v1/v1/messages", "leave /v1 out"),
+        ("/v1/embeddings", "the routes are /v1/chat/completions, "),
+    ],
+)
+def test_an_unknown_route_is_a_404_that_leads_to_the_right_one(server, path, advice):
+    response = server.http.post(path, json={})
+    assert response.status_code == 404
+    assert advice in response.json()["error"]["message"]
+
+
 @pytest.mark.parametrize(("key", "status"), [("secret\n", 200), ("\n", 401)])
 def test_a_key_read_from_a_file_may_end_in_a_newline(folder_of, key, status):
     with scripted_server(folder_of("qwen"), api_key=key) as server:
