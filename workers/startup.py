@@ -75,6 +75,7 @@ class Startup:
         report(Progress("Loading weights"))
         load(weights, report)
         if not (self.platform.is_gpu or self.config.enable_eplb) and budget.has_room_to_copy(weights.size):
+            report(Progress("Packing weights"))
             keep_packed(tensor for name, tensor in weights.tensors.items() if name.endswith(".weight"))
         try:
             return runner, self._warm_up(runner, budget, report)
