@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +13,7 @@ from moeray.serving.errors import GenerationError
 from moeray.serving.progress import counting_bar
 
 _VOCABULARY = 10_000  # ids that any model has, for a server that does not state its own
+_MODEL = re.compile(r"[./~].*|[\w-]+/(?!v1/?$)[\w.-]+")  # a folder or a Hub id, whose owner would be taken for a host
 
 
 def bench(
@@ -37,6 +39,8 @@ def bench(
     from moeray.serving.commands import bench_load, bench_report
     from moeray.serving.commands.remote import Remote
 
+    if _MODEL.fullmatch(url):
+        raise typer.BadParameter(f"{url} is not a URL; start `moeray serve {url}`, and give the URL that it prints")
     counts = _counts(concurrency)
     if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
         raise typer.BadParameter(f"--plot {plot} must be a .png, .svg or .pdf in a folder that exists")

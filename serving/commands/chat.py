@@ -22,6 +22,7 @@ Show = Callable[[str, str], None]  # takes a piece of reasoning and a piece of t
 Answer = Callable[[Messages, Show], None]
 
 _URL = re.compile(r"https?://|[\w.-]+:\d+(/|$)")
+_HELP = "/image FILE and /video FILE go with the next message, /clear forgets, Ctrl-C stops a reply, and /exit ends."
 _SHOW = re.compile(r"/(image|video)\s+(.+)")
 
 
@@ -92,7 +93,7 @@ def _converse(answer: Answer, opening: Messages, media: list[Part]) -> None:
     if interactive := sys.stdin.isatty():
         import readline  # noqa: F401 (gives `input` its history and editing)
 
-        typer.echo("/clear forgets the conversation, Ctrl-C stops a reply, and /exit or Ctrl-D ends.", err=True)
+        typer.echo(_HELP, err=True)
     messages, failed = opening, False
     while True:
         try:
@@ -105,6 +106,8 @@ def _converse(answer: Answer, opening: Messages, media: list[Part]) -> None:
             if command := _SHOW.fullmatch(text):
                 name = [command[2].strip("'\"")]  # a terminal quotes a file that is dropped on it
                 media += media_parts(name, None) if command[1] == "image" else media_parts(None, name)
+            elif text in ("/help", "/image", "/video"):
+                typer.echo(_HELP, err=True)
             elif text:
                 message, media = user_message(text, media), []
                 messages = opening if text == "/clear" else _take_turn(answer, messages, message)

@@ -6,6 +6,7 @@ import math
 import pytest
 from typer.testing import CliRunner
 
+from moeray.errors import StartupError
 from moeray.serving.cli import app
 from moeray.serving.commands.scoring import windows
 from moeray.serving.errors import GenerationError
@@ -117,3 +118,19 @@ def test_bench_counts_what_the_server_made_and_draws_it(server, tmp_path):
 def test_bench_stops_at_once_with_the_servers_refusal(server):
     with pytest.raises(GenerationError, match="too long"):
         moeray("bench", server.url, "--input-len", 5000)
+
+
+def test_bench_given_a_model_says_to_serve_it(tmp_path):
+    result = moeray("bench", tmp_path)
+    assert result.exit_code == 2
+    assert "not a URL" in " ".join(result.output.replace("│", " ").split())
+
+
+def test_a_command_that_loads_a_model_refuses_a_url(server):
+    with pytest.raises(StartupError, match="is a URL"):
+        moeray("generate", server.url, "Hi")
+
+
+def test_chat_answers_a_call_for_help_itself(server):
+    result = moeray("chat", server.url, input="/help\n/image\n")
+    assert (result.stdout, result.stderr.count("/clear forgets")) == ("", 2)
