@@ -9,7 +9,7 @@ import time
 from collections import deque
 
 from moeray.cluster.channel import encode
-from moeray.cluster.scheduler import Scheduler
+from moeray.cluster.groups import Groups
 from moeray.messages import Capacity, Sampling, Step, StepResult, Submit
 
 ROUTER = b""
@@ -27,7 +27,8 @@ class SimulatedWorkers:
         self.seconds = 0.0
         self.tokens = 0
 
-    def run(self, step: Step) -> StepResult:
+    def run(self, steps: list[Step]) -> list[StepResult]:
+        [step] = steps
         for admission in step.admissions:
             self.known[admission.row], self.computed[admission.row] = len(admission.tokens), admission.computed
         drawn, milliseconds = {}, float(STEP_MS)
@@ -39,10 +40,10 @@ class SimulatedWorkers:
                 drawn[row] = random.randrange(30_000)
         self.seconds += milliseconds / 1000
         self.tokens += sum(step.counts)
-        return StepResult(drawn)
+        return [StepResult(drawn)]
 
 
-def new_scheduler(kv_tokens: int, prefix_caching: bool) -> Scheduler:
+def new_scheduler(kv_tokens: int, prefix_caching: bool) -> Groups:
     capacity = Capacity(
         pages=kv_tokens // 64,
         page_size=64,
@@ -52,7 +53,7 @@ def new_scheduler(kv_tokens: int, prefix_caching: bool) -> Scheduler:
         vocab_size=30_000,
         device="simulated",
     )
-    return Scheduler(capacity, prefix_caching)
+    return Groups(capacity, 1, prefix_caching)
 
 
 def requests(shapes: list[tuple[int, int]]) -> list[Submit]:
@@ -66,23 +67,21 @@ def step_time(waiting: int, kv_tokens: int) -> None:
     """Times schedule, apply, reports and encoding, while sequences end and others take their rows."""
     scheduler, workers = new_scheduler(kv_tokens, prefix_caching=True), SimulatedWorkers()
     supply = iter(requests([(random.randint(100, 1024), random.randint(100, 1024)) for _ in range(waiting + 2000)]))
-    results: deque[StepResult] = deque()
-    times, running = [], []
+    results: deque[list[StepResult]] = deque()
+    times, running, [group] = [], [], scheduler.groups
     for _ in range(2000):
-        scheduler.take(
-            ROUTER, [next(supply) for _ in range(256 + waiting - len(scheduler.running) - len(scheduler.waiting))]
-        )
+        scheduler.take(ROUTER, [next(supply) for _ in range(256 + waiting - group.load)])
         began = time.thread_time()
         if results:
             scheduler.apply(results.popleft())
         steps = list(iter(scheduler.schedule, None))
-        for message in [*steps, *scheduler.reports([ROUTER]).values()]:
+        for message in [*steps, *scheduler.outbox.reports([ROUTER], scheduler.stats).values()]:
             encode(message)
         times.append(1000 * (time.thread_time() - began))
-        running.append(len(scheduler.running))
+        running.append(len(group.running))
         results.extend(map(workers.run, steps))
     print(
-        f"{statistics.mean(running):3.0f} running, {len(scheduler.waiting):5} waiting: "
+        f"{statistics.mean(running):3.0f} running, {len(group.waiting):5} waiting: "
         f"mean {statistics.mean(times):.2f} ms, p99 {statistics.quantiles(times, n=100)[98]:.2f} ms"
     )
 
@@ -94,7 +93,7 @@ def mixed_256(kv_tokens: int, arrivals_per_step: int, in_arrival_order: bool = F
     unsent = requests(shapes)
     for submit in unsent:
         submit.priority = submit.id if in_arrival_order else 0
-    results: deque[StepResult] = deque()
+    results: deque[list[StepResult]] = deque()
     ends = []
     while unsent or not scheduler.idle:
         scheduler.take(ROUTER, unsent[:arrivals_per_step])

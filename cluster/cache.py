@@ -1,6 +1,7 @@
 """What each sequence holds of the workers' memory, and what is kept there for the sequences to come."""
 
 import secrets
+import time
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from moeray.cluster.ledger import PageLedger
 from moeray.cluster.moves import Moves
 from moeray.cluster.sequence import Run, Sequence
 from moeray.cluster.snapshots import Snapshots
+from moeray.cluster.steps import StepsInFlight
 from moeray.messages import Admission, Capacity, Move, PageGrant, Stats, Step
 
 
@@ -27,12 +29,12 @@ class Hit(NamedTuple):
 
 
 class Cache:
-    def __init__(self, capacity: Capacity, prefix_caching: bool, stats: Stats | None = None) -> None:
-        self.page_size, self.prefix_caching = capacity.page_size, prefix_caching
+    def __init__(self, capacity: Capacity, prefix_caching: bool, stats: Stats) -> None:
+        self.page_size, self.prefix_caching, self._stats = capacity.page_size, prefix_caching, stats
         self.ledger = PageLedger(capacity.pages)
         self.snapshots = Snapshots(capacity.slots, capacity.page_size)
-        self.moves, self.fetches = Moves(), Fetches(self, capacity, stats or Stats())
-        self.parks = capacity.host_slots > 0
+        self.moves, self.fetches = Moves(), Fetches(self, capacity, stats)
+        self._parks = capacity.host_slots > 0
         self.parked: dict[Sequence, Prefix] = {}
         self._lent: list[Hit] = []
 
@@ -80,37 +82,42 @@ class Cache:
                 run.slot, hit.snapshot, media,
             )
         )  # fmt: skip
+        if sequence.cached_tokens is None:
+            self._count_first_start(sequence, hit)
         return run
 
     def grow(self, run: Run, tokens: int, step: Step) -> bool:
         """Gives it pages for `tokens` in all, or none and returns false."""
-        missing = self.pages_for(tokens) - len(run.pages)
-        if missing > self.ledger.free:
-            return False
-        if missing > 0:
+        if tokens > len(run.pages) * self.page_size:
+            if (missing := self.pages_for(tokens) - len(run.pages)) > self.ledger.free:
+                return False
             step.grants.append(PageGrant(run.row, len(run.pages), [self.ledger.allocate() for _ in range(missing)]))
             run.pages += step.grants[-1].pages
         return True
 
-    def offer(self, run: Run) -> None:
-        """Offers its newly full pages for sharing, as far as the scheduler has seen their tokens."""
-        full = min(run.computed, len(run.sequence.tokens)) // self.page_size
-        if self.prefix_caching:
-            for number in range(run.indexed, full):
-                self.ledger.index.add(run.sequence.key(number), run.pages[number])
-        run.indexed = full
+    def open_step(self) -> None:
+        self.snapshots.open_step()
+
+    def offer(self, run: Run, step: Step) -> None:
+        """For a run that has filled a page: what it will have computed after this step is for others to share."""
+        self._index(run)
+        self.snapshots.take(run, step)
 
     def release(self, run: Run) -> None:
-        self.offer(run)
+        self._index(run)
         self.ledger.release(run.pages)
         self.snapshots.release(run)
+
+    def can_preempt(self, run: Run, in_flight: StepsInFlight) -> bool:
+        """One that is to be parked must first rest: its state is ahead of its tokens until its steps have ended."""
+        return not (self._parks and in_flight.have(run.row))
 
     def park(self, run: Run) -> None:
         """For a preempted run, just released, of which no step is in flight. It can go on from exactly there.
 
         Its state and its last page join the cache under a key of its own. Without state, full pages are enough.
         """
-        if self.parks:
+        if self._parks:
             key, tokens = secrets.token_bytes(32), min(run.computed, len(run.sequence.tokens) - 1)
             keys = list(map(run.sequence.key, range(tokens // self.page_size)))
             if tokens % self.page_size:
@@ -157,6 +164,21 @@ class Cache:
         self.snapshots.check(runs, [hit.slots for hit in self._lent] + [claim.places for claim in states])
         self.fetches.pages.host.check(claim.copies for claim in pages)
         self.fetches.states.host.check(claim.copies for claim in states)
+
+    def _count_first_start(self, sequence: Sequence, hit: Hit) -> None:
+        sequence.cached_tokens = min(max(hit.tokens - sequence.prefilled, 0), sequence.prompt_length)
+        sequence.queue_seconds = time.perf_counter() - sequence.arrived
+        self._stats.prompt_tokens += sequence.prompt_length
+        self._stats.prefix_queried_tokens += sequence.prompt_length if self.prefix_caching else 0
+        self._stats.prefix_hit_tokens += sequence.cached_tokens
+
+    def _index(self, run: Run) -> None:
+        """Its newly full pages, as far as the scheduler has seen their tokens."""
+        full = min(run.computed, len(run.sequence.tokens)) // self.page_size
+        if self.prefix_caching:
+            for number in range(run.indexed, full):
+                self.ledger.index.add(run.sequence.key(number), run.pages[number])
+        run.indexed = full
 
     def _unpark(self, sequence: Sequence) -> None:
         if (parked := self.parked.pop(sequence, None)) and parked.state:

@@ -4,9 +4,9 @@ import asyncio
 import itertools
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from moeray.cluster.replay import Entry, Journal, fail
 from moeray.cluster.routing import Line
@@ -132,10 +132,8 @@ class EngineClient:
     def stats(self) -> Stats:
         """The numbers of the engines' latest runs, added up."""
         each = [stats for _, stats in self._reported.values()] or [Stats()]
-        columns = zip(*map(astuple, each), strict=True)
-        sums: list[Any] = [sum(column) if isinstance(column[0], int | float) else column[0] for column in columns]
-        total = Stats(*sums)
-        return replace(total, waiting=total.waiting + self.held, kv_usage=total.kv_usage / len(each))
+        total = Stats.added_up(each)
+        return replace(total, waiting=total.waiting + self.held, rank_tokens=each[0].rank_tokens)
 
     def views(self) -> list[EngineView]:
         views = []

@@ -2,9 +2,8 @@
 
 import itertools
 from collections.abc import Iterable
-from typing import Any
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from moeray.cluster.draft_lengths import DraftLengths
 from moeray.cluster.outbox import Outbox
@@ -17,7 +16,7 @@ NOBODY = b"nobody"  # the router of sequences whose updates are not wanted
 
 
 class Groups:
-    """It has the methods of a `Scheduler`, with a step and a result for each group."""
+    """An engine's scheduler: it takes the routers' orders, and makes a step for each group."""
 
     def __init__(self, capacity: Capacity, count: int, prefix_caching: bool = True) -> None:
         shares = {name: getattr(capacity, name) // count for name in ("pages", "slots", "max_num_seqs")}
@@ -25,7 +24,7 @@ class Groups:
         self.outbox = Outbox()
         self.groups = [Scheduler(each, prefix_caching, self.outbox) for _ in range(count)]
         self.lengths = DraftLengths(capacity)
-        self._page_size = capacity.page_size
+        self._capacity = capacity
         self._probes = itertools.count()
 
     @property
@@ -34,16 +33,17 @@ class Groups:
 
     @property
     def stats(self) -> Stats:
-        each = [group.totals for group in self.groups]
-        sums: list[Any] = list(map(sum, zip(*(astuple(own)[:-1] for own in each), strict=True)))
-        stats = Stats(*sums)
-        stats.kv_usage /= len(each)
+        each = [group.stats for group in self.groups]
+        stats = Stats.added_up(each)
         stats.steps, stats.step_seconds = each[0].steps, each[0].step_seconds
         return self.outbox.with_load(stats)
 
     def schedule(self) -> list[Step] | None:
-        """A group with nothing to compute gets an empty step: its ranks' experts still serve the others."""
-        if self.groups[0].has_enough_in_flight():
+        """None until there is a new result or order.
+
+        A group with nothing to compute gets an empty step: its ranks' experts still serve the others.
+        """
+        if self.groups[0].in_flight.are_enough:
             return None
         self._share_queues()
         streams = max(len(group.running) for group in self.groups)
@@ -69,31 +69,38 @@ class Groups:
             if isinstance(order, Cancel):
                 for group in self.groups:
                     group.cancel(router, order.id)
-            elif self.groups[0].accepts(router, order):
-                sequence = Sequence(router, order, self._page_size)
-                (chosen := self._choose(sequence)).enqueue(sequence)
-                if order.sampling.compile_only:  # the request that follows a probe may go to any group
-                    for group in set(self.groups) - {chosen}:
-                        group.take(NOBODY, [replace(order, id=next(self._probes))])
+            elif problem := _refusal(order, self._capacity):
+                self.outbox.fail(router, order.id, problem)
+            else:
+                self._enqueue(router, order)
 
     def drop(self, router: bytes) -> None:
         for group in self.groups:
             group.drop(router)
 
     def reports(self, routers: Iterable[bytes]) -> dict[bytes, Report]:
-        return self.outbox.reports(routers, self.stats)
+        """For routers in this process: each token is in an `Update`."""
+        return {router: report.unpacked() for router, report in self.outbox.reports(routers, self.stats).items()}
 
     def check(self) -> None:
         for group in self.groups:
             group.check()
 
+    def _enqueue(self, router: bytes, submit: Submit) -> None:
+        sequence = Sequence(router, submit, self._capacity.page_size)
+        (chosen := self._choose(sequence)).enqueue(sequence)
+        if submit.sampling.compile_only:  # the request that follows a probe may go to any group
+            for group in set(self.groups) - {chosen}:
+                group.enqueue(Sequence(NOBODY, replace(submit, id=next(self._probes)), self._capacity.page_size))
+
     def _choose(self, sequence: Sequence) -> Scheduler:
-        first = next(sequence.reusable_keys(), b"")
-        costs = [
-            SEQUENCE_TOKENS * group.load - (group.cache.fetches.pages.has(first) and group.cached(sequence))
-            for group in self.groups
-        ]
-        return self.groups[costs.index(min(costs))]
+        first = next(sequence.reusable_keys(), b"")  # few groups have even this page, and that is quick to see
+
+        def cost(group: Scheduler) -> int:
+            cached = group.cache.within_reach(sequence) if group.cache.fetches.pages.has(first) else 0
+            return SEQUENCE_TOKENS * group.load - cached
+
+        return min(self.groups, key=cost)
 
     def _share_queues(self) -> None:
         """A group with no queue takes a sequence for which another has no row or no pages."""
@@ -103,6 +110,15 @@ class Groups:
                 if (taker := takers.pop()).has_room_for(sequence):
                     giver.cancel(sequence.router, sequence.id)
                     taker.enqueue(sequence)
+
+
+def _refusal(submit: Submit, capacity: Capacity) -> str | None:
+    """Routers check requests; this is only what would stop the engine for everyone."""
+    if not submit.prompt or submit.sampling.max_tokens <= len(submit.output):
+        return "a sequence needs at least one prompt token and one token to generate"
+    if (length := len(submit.prompt) + submit.sampling.max_tokens) > capacity.max_model_len:
+        return f"the prompt and max_tokens come to {length} tokens; the context holds {capacity.max_model_len}"
+    return None
 
 
 def _size(step: Step) -> tuple[int, int, int, int]:

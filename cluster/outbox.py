@@ -14,6 +14,9 @@ class Outbox:
         self._reported = Stats()
         self._step, self._plain = 0, defaultdict[bytes, list[int]](list)
 
+    def fail(self, router: bytes, id: int, cause: str) -> None:
+        self.updates[router].append(Update(id, [], "error", error=cause))
+
     def note(self, load: ExpertLoad) -> None:
         self._rank_tokens += [0] * (load.rank + 1 - len(self._rank_tokens))
         self._rank_tokens[load.rank] = load.tokens
@@ -32,13 +35,10 @@ class Outbox:
             self._step, self._plain = number, defaultdict(list)
         return self._plain
 
-    def packed_reports(self, routers: Iterable[bytes], stats: Stats) -> dict[bytes, Report]:
+    def reports(self, routers: Iterable[bytes], stats: Stats) -> dict[bytes, Report]:
         """The news since the last call, for each of `routers` that has any."""
         changed, self._reported = stats != self._reported, stats
         updates, plain = self.updates, self._plain
         self.updates, self._plain = defaultdict(list), defaultdict(list)
         with_news = [router for router in routers if changed or router in updates or router in plain]
         return {router: Report(updates[router], stats, plain[router]) for router in with_news}
-
-    def reports(self, routers: Iterable[bytes], stats: Stats) -> dict[bytes, Report]:
-        return {router: report.unpacked() for router, report in self.packed_reports(routers, stats).items()}

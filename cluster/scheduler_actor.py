@@ -118,7 +118,7 @@ class SchedulerActor:
 
     def _report(self, scheduler: Groups) -> None:
         """Every step changes the figures and so reaches every router: one that died is noticed within a step."""
-        while reports := scheduler.outbox.packed_reports(self._routers, scheduler.stats):
+        while reports := scheduler.outbox.reports(self._routers, scheduler.stats):
             for router, report in reports.items():
                 if not self._router_side.send(router, encode(report)):
                     self._routers.remove(router)

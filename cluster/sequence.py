@@ -60,10 +60,13 @@ class Sequence:
         skippable = len(self.tokens) - 1 if self.prompt_logprobs is None else len(self.prompt_logprobs)
         return map(self.key, range(skippable // self._page_size))
 
-    def overhang(self, start: int, stop: int) -> int:
-        """Tokens outside that chunk of the media that it touches. A vision tower cannot encode a part."""
-        touched = (own for own in self.media if own.start < stop and own.start + own.length > start)
-        return sum(max(start - own.start, 0) + max(own.start + own.length - stop, 0) for own in touched)
+    def cost(self, start: int, stop: int) -> int:
+        """Of computing those tokens, in a step's budget. Media count whole: a vision tower cannot encode a part."""
+        tokens = stop - start
+        for own in self.media:
+            if own.start < stop and own.start + own.length > start:
+                tokens += max(start - own.start, 0) + max(own.start + own.length - stop, 0)
+        return tokens
 
     def gather(self, start: int, prompt_logprobs: list[Logprobs]) -> None:
         """Keeps those of the chunk that began at token `start`. After a preemption, chunks overlap."""
@@ -107,6 +110,6 @@ class Run:
         return self.known + self.tentative
 
     @property
-    def may_go_on(self) -> bool:
-        """Whether another token is sure to be within `max_tokens`."""
-        return self.known + self.tentative < self.sequence.max_length
+    def next_stop(self) -> int:
+        """No step takes it past this place."""
+        return self.stops[0] if self.stops else self.known

@@ -28,8 +28,8 @@ class Snapshots:
         if not self.has_state:
             return pages, None
         for count in range(pages, 0, -1):
-            if found := self.ledger.index.match([sequence.key(count - 1)]):
-                return count, found[0]
+            if (snapshot := self.ledger.index.get(sequence.key(count - 1))) is not None:
+                return count, snapshot
         return 0, None
 
     def can_start_from(self, snapshot: int | None) -> bool:
@@ -49,7 +49,9 @@ class Snapshots:
             run.stops = sorted(stop for stop in stops if stop > run.computed)
 
     def take(self, run: Run, step: Step) -> None:
-        """The run reaches its next stop in this step."""
+        """If the run reaches its next stop in this step."""
+        if run.computed not in run.stops:
+            return
         key = run.sequence.key(run.stops.pop(0) // self.page_size - 1)
         if self.ledger.free and not self.ledger.index.has_key(key):
             self._unwritten.append(slot := self.ledger.allocate())

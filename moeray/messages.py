@@ -4,7 +4,7 @@ router ── Submit, Cancel ──▶ scheduler ── Step ──▶ every ran
        ◀────── Report ──────           ◀─ StepResult ── one rank of each group's last stage
 """
 
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import msgspec
 
@@ -121,6 +121,17 @@ class Stats(msgspec.Struct, array_like=True):
     transferred_tokens: int = 0  # that were not computed, as they came from a prefill engine
     failed_transfers: int = 0  # prompts that a prefill engine was asked for, and was lost with
     rank_tokens: list[int] = []  # the last field: each rank's `ExpertLoad.tokens`, up to a second behind
+
+    @classmethod
+    def added_up(cls, each: list["Stats"]) -> "Stats":
+        """With the mean of `kv_usage`, and no `rank_tokens`."""
+        if len(each) == 1:  # as in each step of most engines
+            return msgspec.structs.replace(each[0], rank_tokens=[])
+        *columns, _ = zip(*map(msgspec.structs.astuple, each), strict=True)
+        sums: list[Any] = list(map(sum, columns))
+        total = cls(*sums)
+        total.kv_usage /= len(each)
+        return total
 
 
 class Report(msgspec.Struct, array_like=True):

@@ -5,8 +5,8 @@ import functools
 import itertools
 
 from moeray.cluster.client import EngineClient
+from moeray.cluster.groups import Groups
 from moeray.cluster.roster import Roster
-from moeray.cluster.scheduler import Scheduler
 from moeray.cluster.status import EngineStatus, Status
 from moeray.messages import Report
 from tests.cluster.fake_runner import FakeRunner, capacity
@@ -21,14 +21,14 @@ class FakeEngine:
     runs = itertools.count()
 
     def __init__(self, sizes, crashed_run="", away=0):
-        self.scheduler, self.runner = Scheduler(capacity(**sizes)), FakeRunner(capacity(**sizes))
+        self.scheduler, self.runner = Groups(capacity(**sizes), 1), FakeRunner(capacity(**sizes))
         self.run, self.crashed_run, self.away = str(next(self.runs)), crashed_run, away
         self.routers, self.travelling, self.draining = {}, {}, False
 
     @property
     def status(self):
         past = {"crashed_run": self.crashed_run, "crash": "rank 0 died", "draining": self.draining}
-        running = {"run": self.run, "capacity": self.scheduler.capacity, "endpoint": "somewhere"}
+        running = {"run": self.run, "capacity": self.runner.capacity, "endpoint": "somewhere"}
         return EngineStatus(**past, **{} if self.away else running)
 
 
@@ -78,11 +78,11 @@ class Fleet:
             await asyncio.sleep(0)
             for name, engine in self.engines.items():
                 engine.away = max(0, engine.away - 1)
-                if step := engine.scheduler.schedule():
-                    if any(DEADLY in admission.tokens for admission in step.admissions):
+                if steps := engine.scheduler.schedule():
+                    if any(DEADLY in admission.tokens for admission in steps[0].admissions):
                         self.crash(name)
                         continue
-                    engine.scheduler.apply(engine.runner.run(step))
+                    engine.scheduler.apply(map(engine.runner.run, steps))
                 engine.scheduler.check()
                 arrived, engine.travelling = engine.travelling, engine.scheduler.reports(engine.routers)
                 for router, report in arrived.items():

@@ -1,6 +1,6 @@
 """Media through the scheduler, the choice of an engine, and a replay."""
 
-from moeray.cluster.scheduler import Scheduler
+from moeray.cluster.groups import Groups
 from moeray.messages import Media, Sampling, Submit
 from tests.cluster.fake_fleet import Fleet, in_a_loop, tokens
 from tests.cluster.fake_runner import FakeRunner, capacity, expected_output
@@ -15,13 +15,13 @@ def picture(digest, length=18):
 def first_steps(warm, submits):
     """Once `warm` has ended."""
     sizes = capacity(pages=99, rows=8, budget=32)
-    scheduler, runner = Scheduler(sizes), FakeRunner(sizes)
+    scheduler, runner = Groups(sizes, 1), FakeRunner(sizes)
     for own in warm, submits:
         scheduler.take(b"", own)
         steps = []
-        while step := scheduler.schedule():
-            steps.append(step)
-            scheduler.apply(runner.run(step))
+        while due := scheduler.schedule():
+            steps += due
+            scheduler.apply(map(runner.run, due))
     return steps
 
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from moeray.cluster.scheduler import WAVE_STEPS
+from moeray.cluster.waiting import WAVE_STEPS
 from moeray.messages import Cancel, Sampling
 from tests.cluster.fake_runner import POISON, expected_output, expected_prompt_logprobs
 from tests.cluster.scheduling import ROUTERS, Engine, force_lengths
