@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from moeray.messages import ExpertLoad, Move, Step, StepLink
+from moeray.messages import ExpertLoad, Move, Step, StepLink, StepResult
 from moeray.workers.moving.mover import Mover
-from moeray.workers.sampling.pending import PendingStep
+from moeray.workers.transfer import Pending
 
 MOVE_SECONDS = 1e-4  # between looks at its moves: a transfer's thread needs Python's lock
 LOAD_SECONDS = 1.0  # between a busy rank's reports of its experts' load
@@ -17,11 +17,11 @@ REST_SECONDS = 0.05  # a rank that has had no step for this long reports at once
 @dataclass
 class StepLoop:
     link: StepLink
-    launch: Callable[[Step], PendingStep]
+    launch: Callable[[Step], Pending[StepResult]]
     mover: Mover
     read_load: Callable[[], ExpertLoad]
     answers: bool  # for its group: the others have the same results, or none
-    in_flight: deque[PendingStep] = field(default_factory=deque)
+    in_flight: deque[Pending[StepResult]] = field(default_factory=deque)
     reported_at: float = field(default_factory=time.monotonic)
 
     def run(self) -> None:
@@ -42,7 +42,7 @@ class StepLoop:
         elif self.mover.busy:
             time.sleep(MOVE_SECONDS)
 
-    def _answer(self, ended: PendingStep) -> None:
+    def _answer(self, ended: Pending[StepResult]) -> None:
         result = ended.result()  # every rank reads it, which brings its sampler up to date
         if self.answers:
             self.link.send(result)

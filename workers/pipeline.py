@@ -20,9 +20,8 @@ from moeray.workers.kv import PagedKV
 from moeray.workers.layers.decoder import Decoder
 from moeray.workers.rows import RowTable, Work
 from moeray.workers.runner import Runner
-from moeray.workers.sampling.pending import PendingStep
 from moeray.workers.sampling.sampler import Sampler
-from moeray.workers.transfer import upload
+from moeray.workers.transfer import Pending, upload
 
 NOTHING = -1
 
@@ -44,12 +43,12 @@ class Onward:
     def admit(self, admission: Admission) -> None:
         pass
 
-    def sample(self, hidden: Tensor, work: Work) -> PendingStep:
+    def sample(self, hidden: Tensor, work: Work) -> Pending[StepResult]:
         if tokens := int(work.counts.sum()):
             group, flat = self.mesh.tensor, hidden[:tokens].flatten()
             # `pad` makes a copy, which the next replay of a graph cannot overwrite.
             self.mesh.outward.send(pad(flat, (0, -len(flat) % group.size)).view(group.size, -1)[group.rank])
-        return PendingStep(hidden.device, lambda: StepResult({}))
+        return Pending(hidden.device, lambda: StepResult({}))
 
 
 class Returning(NamedTuple):
@@ -71,7 +70,7 @@ class TokenWait(Onward):
     def admit(self, admission: Admission) -> None:
         self.owed[admission.row] = NOTHING
 
-    def sample(self, hidden: Tensor, work: Work) -> PendingStep:
+    def sample(self, hidden: Tensor, work: Work) -> Pending[StepResult]:
         pending, rows = super().sample(hidden, work), work.rows[work.draws]
         if len(rows):
             self.owed[rows] = self.step
@@ -95,7 +94,7 @@ class TokenReturn(Sampler):
         super().__init__(config, model, table)
         self.mesh = mesh
 
-    def sample(self, hidden: Tensor, work: Work) -> PendingStep:
+    def sample(self, hidden: Tensor, work: Work) -> Pending[StepResult]:
         pending = super().sample(hidden, work)
         if work.draws.any():
             places = self.table.places(work.rows, work.lengths)[work.draws]

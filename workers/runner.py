@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from moeray.kernels.attention_plan import PlanSize
-from moeray.messages import Admission, Sampling, Step
+from moeray.messages import Admission, Sampling, Step, StepResult
 from moeray.workers.batch import Batch, lay_out, size_of
 from moeray.workers.graphs import Graphs
 from moeray.workers.kv import PagedKV
 from moeray.workers.layers.decoder import Decoder
 from moeray.workers.rows import RowTable, Work
-from moeray.workers.sampling.pending import PendingStep
-from moeray.workers.transfer import upload
+from moeray.workers.transfer import Pending, upload
 
 
 class Outlet(Protocol):
@@ -22,7 +21,7 @@ class Outlet(Protocol):
 
     def admit(self, admission: Admission) -> None: ...
 
-    def sample(self, hidden: Tensor, work: Work) -> PendingStep: ...
+    def sample(self, hidden: Tensor, work: Work) -> Pending[StepResult]: ...
 
 
 class Runner:
@@ -33,7 +32,7 @@ class Runner:
         self.graphs: Graphs | None = None
 
     @torch.inference_mode()
-    def launch(self, step: Step) -> PendingStep:
+    def launch(self, step: Step) -> Pending[StepResult]:
         for admission in step.admissions:
             self.admit(admission)
         self.kv.grant(step.grants)

@@ -1,13 +1,16 @@
-"""Copies from the host that never make it wait for the GPU."""
+"""Copies to and from the GPU that never make the host wait."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 ALIGNMENT = 16  # bytes; Triton compiles a kernel again for a pointer with less
+
+Value = TypeVar("Value")
 
 
 def _offsets(arrays: Sequence[np.ndarray]) -> list[int]:
@@ -35,3 +38,23 @@ def unpack(packed: Tensor, arrays: Sequence[np.ndarray]) -> list[Tensor]:
 def upload(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:
     """The arrays on `device`, by one copy."""
     return unpack(stage(arrays, device).to(device, non_blocking=True), arrays)
+
+
+class Pending(Generic[Value]):
+    """What the GPU may still be working out, such as a step's result."""
+
+    def __init__(self, device: torch.device, read: Callable[[], Value]) -> None:
+        """Made after the last copy to the host was queued; `read` runs once, after that copy has ended."""
+        self._read = read
+        self._result: Value | None = None
+        self._done = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
+
+    def ready(self) -> bool:
+        return self._done is None or self._done.query()
+
+    def result(self) -> Value:
+        if self._result is None:
+            if self._done is not None:
+                self._done.synchronize()
+            self._result = self._read()
+        return self._result

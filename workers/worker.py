@@ -5,15 +5,15 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from moeray.config import EngineConfig
-from moeray.messages import Capacity, Progress, Step, StepLink
+from moeray.messages import Capacity, Progress, Step, StepLink, StepResult
 from moeray.workers.balancing.balancer import follow_load
 from moeray.workers.collectives import rendezvous as meeting
 from moeray.workers.collectives.nccl import load_nccl
 from moeray.workers.hardware import choose_platform
 from moeray.workers.loop import StepLoop
 from moeray.workers.moving.mover import Mover
-from moeray.workers.sampling.pending import PendingStep
 from moeray.workers.startup import Startup
+from moeray.workers.transfer import Pending
 
 SHORT_STEP_TOKENS = 16  # on an H100 such a step can take 2 ms, of which launching it takes 1.5
 LEAST_FETCH_TOKENS = 256  # on a GPU, a step of this many takes about as long as the steps that a fetch waits for
@@ -54,7 +54,7 @@ class Worker:
         if self.mover.export.device.type == "cuda":
             load_nccl()
 
-    def launch(self, step: Step) -> PendingStep:
+    def launch(self, step: Step) -> Pending[StepResult]:
         with self.platform.active():
             pending = self.runner.launch(step)
             self.expert_load.follow(step)

@@ -17,6 +17,7 @@ from moeray.workers.collectives.mesh import Mesh
 from moeray.workers.layers.moe import MoE
 from moeray.workers.layers.shard import Shard
 from moeray.workers.layers.slots import EMPTY
+from moeray.workers.transfer import Pending
 
 
 def check_balancing(shard: Shard, device: torch.device) -> None:
@@ -52,12 +53,10 @@ class Balancer(CountedLoad):
             before = torch.stack(self.loads)
             yield from itertools.repeat(None, window)
             counted = self.mesh.stage.all_gather(torch.stack(self.loads) - before).to("cpu", non_blocking=True)
-            copied = torch.cuda.current_stream().record_event() if before.is_cuda else None
+            copied = Pending(before.device, counted.numpy)
             yield from itertools.repeat(None, self.mesh.stages + 2)  # more than are in flight, so nothing waits
-            if copied is not None:
-                copied.synchronize()
             moved = False
-            for layer, by_slot in zip(self.layers, counted.numpy().swapaxes(0, 1), strict=True):
+            for layer, by_slot in zip(self.layers, copied.result().swapaxes(0, 1), strict=True):
                 moved |= self._rebalance(layer, by_slot)
                 yield  # a layer at a time, so that streams are slowed and not stopped
             self.rebalances += moved

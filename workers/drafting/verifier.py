@@ -3,7 +3,6 @@
 A draw depends on its position and its logits alone, so the output is that of plain steps.
 """
 
-import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -21,7 +20,7 @@ from moeray.workers.layers.decoder import Decoder
 from moeray.workers.rows import RowTable, Work
 from moeray.workers.sampling.rules import Draws
 from moeray.workers.sampling.sampler import Sampler
-from moeray.workers.transfer import upload
+from moeray.workers.transfer import Pending, upload
 
 
 class Accepted(Feed):
@@ -136,12 +135,4 @@ class Verifier(Sampler):
 def read_later(rows: np.ndarray, drafts: Tensor) -> Callable[[], dict[int, list[int]]]:
     """Starts the copy of `drafts` [count, streams] to the host, for rules that need them during the forward pass."""
     on_host = drafts.to("cpu", non_blocking=True, copy=True)
-    copied = torch.cuda.current_stream().record_event() if drafts.is_cuda else None
-
-    @functools.cache
-    def read() -> dict[int, list[int]]:
-        if copied is not None:
-            copied.synchronize()
-        return dict(zip(rows.tolist(), on_host.T.tolist(), strict=False))
-
-    return read
+    return Pending(drafts.device, lambda: dict(zip(rows.tolist(), on_host.T.tolist(), strict=False))).result

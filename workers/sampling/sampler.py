@@ -16,10 +16,9 @@ from moeray.workers.sampling.bias import Bias
 from moeray.workers.sampling.grammar import Grammars
 from moeray.workers.sampling.logprobs import LogprobReporter
 from moeray.workers.sampling.penalties import Penalties
-from moeray.workers.sampling.pending import PendingStep
 from moeray.workers.sampling.rules import Draws, Rule
 from moeray.workers.sampling.thinking_budget import ThinkingBudget
-from moeray.workers.transfer import upload
+from moeray.workers.transfer import Pending, upload
 
 COLDEST = 1e-5  # a lower temperature is greedy; dividing by it could overflow
 UNFILTERED = (0, 1, 0)
@@ -34,7 +33,7 @@ class Sampler:
         self.settings = np.zeros((rows, 4), np.float32)  # temperature, top-k, top-p, min-p
         self.keys = np.zeros(rows, np.uint64)
         self.histories: list[list[int]] = [[] for _ in range(rows)]
-        self.unread = deque[PendingStep]()
+        self.unread = deque[Pending[StepResult]]()
 
     def admit(self, admission: Admission) -> None:
         row, sampling = admission.row, admission.sampling
@@ -47,7 +46,7 @@ class Sampler:
         for rule in self.rules:
             rule.admit(admission)
 
-    def sample(self, hidden: Tensor, work: Work) -> PendingStep:
+    def sample(self, hidden: Tensor, work: Work) -> Pending[StepResult]:
         prompt_reports = self.logprobs.of_prompts(hidden, work)
         read_draws = self._draw(hidden, work)
 
@@ -58,7 +57,7 @@ class Sampler:
             self.unread.remove(pending)
             return result
 
-        pending = PendingStep(hidden.device, read)
+        pending = Pending(hidden.device, read)
         self.unread.append(pending)
         return pending
 
