@@ -13,7 +13,7 @@ from moeray.workers.drafting.ngram import Ngram
 from moeray.workers.layers.decoder import Decoder
 from moeray.workers.layers.shard import Shard
 
-NGRAM_DRAFTS = 7
+NGRAM_DRAFTS, MOST_DRAFTS = 7, 15
 
 
 class Choice(NamedTuple):
@@ -25,15 +25,15 @@ def choose_drafter(
     config: EngineConfig, model: ModelConfig, own: OwnDrafter | None, stored: dict | None, room: int
 ) -> Choice:
     """`stored` has the checkpoint's tensors, if they are known. A step has `room` for so many drafts of one stream."""
-    asked = config.speculation
+    asked, limit = config.speculation, MOST_DRAFTS
     if asked.method == "none":
         return Choice()
     if asked.method == "ngram":
         lengths = range(asked.prompt_lookup_min, asked.prompt_lookup_max + 1)
-        choice, limit = Choice(NGRAM_DRAFTS, lambda *_: Ngram(lengths)), 15
+        choice = Choice(NGRAM_DRAFTS, lambda *_: Ngram(lengths))
     elif asked.model:
         source = DraftCheckpoint(asked.model, asked.revision)
-        limit = min(source.settings.block_size - 1, 15)
+        limit = min(source.settings.block_size - 1, MOST_DRAFTS)
         choice = Choice(limit, functools.partial(DFlash, source))
     else:
         prefix = own.prefix(model) if own and asked.method in (None, own.method) else None
@@ -44,7 +44,7 @@ def choose_drafter(
                     'method "ngram", which suits any model'
                 )
             return Choice()
-        choice, limit = Choice(own.drafts, functools.partial(_build_own, own, prefix)), own.limit
+        choice = Choice(own.drafts, functools.partial(_build_own, own, prefix))
     drafts = asked.num_speculative_tokens or choice.drafts
     if not 0 < drafts <= limit:
         raise StartupError(f"this drafter gives at most {limit} tokens; lower num_speculative_tokens")

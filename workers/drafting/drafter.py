@@ -59,7 +59,6 @@ class OwnDrafter(NamedTuple):
     drafts: int  # the most in a step, unless the user says otherwise
     prefix: Callable[[ModelConfig], str | None]  # of its tensors' names, which the model leaves `elsewhere`
     build: Callable[[Shard, ModelConfig, Decoder], Drafter]
-    limit: int = 15  # the most that the user may ask for
 
 
 def move_on(batch: Batch, page_size: int, by_token: Tensor, by_row: Tensor | None = None) -> None:
