@@ -1,4 +1,4 @@
-"""Copies to and from the GPU that never make the host wait."""
+"""Copies to and from the GPU, which the host starts without waiting."""
 
 import itertools
 from collections.abc import Callable, Sequence

@@ -1,6 +1,8 @@
 """Allocates the parts of a checkpoint that one rank needs, and lists the reads that fill them."""
 
+import functools
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -82,6 +84,13 @@ class Weights:
         """Of weights, however they are kept."""
         hidden = sum(math.prod(matrix.shape) - sum(map(torch.numel, matrix.tensors)) for matrix in self.quantized)
         return sum(map(torch.numel, self.tensors.values())) + hidden
+
+    @functools.cached_property
+    def one_expert_will_do(self) -> bool:
+        """Whether only sizes are wanted, and the scheme names no expert by number. Listing all can take seconds."""
+        patterns = *self.scheme.ignored, *(target for rule in self.scheme.rules for target in rule.targets)
+        is_dry = self.device.type == "meta" and self.stored is None
+        return is_dry and not any(re.search(r"experts\W+\d", pattern) for pattern in patterns)
 
     def vectors(
         self, parts: Sequence[tuple[str, int, range]], dtype: torch.dtype | None = None, row: Sequence[int] = ()

@@ -42,6 +42,16 @@ def test_the_weights_are_those_that_transformers_counts(model):
     assert 0.9 < layout["kv_tokens"] * token_bytes / (0.92 * 139.8 * 2**30 - expected) < 1
 
 
+def test_one_expert_left_in_16_bits_keeps_its_layer_s_stack_in_16_bits(model):
+    def weight_bytes(*ignored):
+        scheme = {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": ignored}
+        overrides = json.dumps({"quantization_config": scheme})
+        return json.loads(plan(model, "--gpus", "H200", "--hf-overrides", overrides, "--json"))[0]["weight_bytes"]
+
+    experts = "model.layers.3.block_sparse_moe.experts"
+    assert weight_bytes(f"{experts}.5") == weight_bytes(experts) > weight_bytes()
+
+
 def test_the_first_layout_takes_the_fewest_gpus_and_every_command_is_one_that_serve_takes(model):
     flags = ["--gpus", "8xH100", "--gpus-per-node", "4", "--no-enable-prefix-caching", "--hf-overrides", '{"a": "b c"}']
     first, *others = json.loads(plan(model, *flags, "--json"))

@@ -64,13 +64,14 @@ class MoE:
         holder = (stage.rank, stage.size) if self.whole_experts else (0, 1)
         self.slots = Slots(experts, balancing.num_redundant_experts if balancing else 0, *holder, weights.device)
         channels = range(inner) if self.whole_experts else _own_channels(inner, shard)
-        routed = [layout(expert, experts, hidden, inner, channels) for expert in range(experts)]
+        listed, own = (1, range(1)) if weights.one_expert_will_do else (experts, self.slots.own)
+        routed = [layout(expert, experts, hidden, inner, channels) for expert in range(listed)]
         stays = not self.dispatches and not self.whole_experts
         always = shared.as_routed(inner, channels, routed[0]) if shared and stays else []
         self.shared = shared.stand_alone(limit) if shared and not always else None
         gate_rows = shared.gate_rows * GATE_ROWS if shared and always else []
         self.always = Always(len(always), len(gate_rows))
-        own, room = range(self.slots.own.start, self.slots.own.stop + len(always)), self.slots.each + len(always)
+        own, room = range(own.start, own.stop + len(always)), self.slots.each + len(always)
         self.gate_up, self.down = (weights.stack(part, own, room) for part in zip(*routed, *always, strict=True))
         self.router = weights.matrix([Piece.of(router, (experts, hidden)), *gate_rows], quantizable=False)
         self.format = Format(hidden, top_k, weights.dtype, self.gate_up.fp8_group)
