@@ -4,19 +4,15 @@ A kernel reads and writes that memory itself. The GPU's copy engines would be no
 wait behind theirs.
 """
 
-import socket
-import weakref
-import zlib
 from typing import Any, NamedTuple
 
-import psutil
-import torch
 from torch import Tensor
 
 from moeray.errors import StartupError
 from moeray.kernels.swap import Scattered, swap
 from moeray.messages import Spill
 from moeray.workers.collectives.group import Group, smallest
+from moeray.workers.host_memory import check_host_room, host_rows
 from moeray.workers.memory import GIB
 from moeray.workers.moving.export import Export
 
@@ -46,8 +42,10 @@ class HostMemory:
         if not self.pages or (has_state and not self.slots):
             least = max(page + state, state / STATE_SHARE) / GIB
             raise StartupError(f"--kv-offloading-size {gib:g} holds nothing of this model; give well over {least:.2g}")
-        _check_room(self.pages * page + self.slots * state, world, export.device)
-        self._pages, self._slots = self._allocate(self.pages, page, gib), self._allocate(self.slots, state, gib)
+        taken, advice = self.pages * page + self.slots * state, "lower --kv-offloading-size"
+        check_host_room(taken, world, export.device, "--kv-offloading-size takes", "lower it")
+        self._pages = host_rows(self.pages, page, export.device, self, advice)
+        self._slots = host_rows(self.slots, state, export.device, self, advice)
         self._stream = export.module.Stream()
 
     def evict(self, spill: Spill) -> None:
@@ -66,28 +64,3 @@ class HostMemory:
     def _work(self, spill: Spill) -> Work:
         kinds = (spill.pages, self.export.pages, self._pages), (spill.slots, self.export.slots, self._slots)
         return [(self.export.table(swaps), own, rows) for swaps, own, rows in kinds if swaps and own.size]
-
-    def _allocate(self, places: int, size: int, gib: float) -> Tensor:
-        """Pinned by hand, as torch would round the size up to a power of two, and never give it back."""
-        memory = torch.empty(places, size, dtype=torch.uint8)
-        if self.export.device.type == "cuda" and memory.numel():
-            runtime = torch.cuda.cudart()
-            if error := int(runtime.cudaHostRegister(memory.data_ptr(), memory.numel(), 0)):
-                raise StartupError(f"{gib:g} GiB cannot be pinned (CUDA's error {error}); lower --kv-offloading-size")
-            weakref.finalize(self, _unpin, memory).atexit = False
-        return memory
-
-
-def _check_room(size: int, world: Group, device: torch.device) -> None:
-    free, node = psutil.virtual_memory().available, zlib.crc32(socket.gethostname().encode())
-    nodes, sizes = world.all_gather(torch.tensor([node, size], device=device)).T
-    if (needed := int(sizes[nodes == node].sum())) > free:
-        raise StartupError(
-            f"--kv-offloading-size takes {needed / GIB:.1f} GiB for this node's ranks, and {free / GIB:.1f} are free; "
-            "lower it"
-        )
-
-
-def _unpin(memory: Tensor) -> None:
-    torch.cuda.synchronize()
-    torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())

@@ -3,13 +3,9 @@
 import functools
 import itertools
 import math
-import socket
-import weakref
-import zlib
 from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 from tokenizers import Regex, Tokenizer, normalizers
 from torch import Tensor
@@ -20,13 +16,14 @@ from moeray.hub import model_folder
 from moeray.kernels.engram import SCALE_GROUP, Hashing, add_gated, hash_ngrams, look_up
 from moeray.kernels.linear import linear
 from moeray.workers.batch import Batch
+from moeray.workers.host_memory import check_host_room, host_rows
 from moeray.workers.layers.shard import Shard
 from moeray.workers.layers.v4.config import ConfigV41
-from moeray.workers.memory import GIB
 from moeray.workers.weights import Piece, Read, Weights
 
 SEED_STEP = 10_007
 ROWS_IN_READ = 1 << 20
+ADVICE = "use a host with more, or spread the ranks over more hosts"
 
 
 class Engram:
@@ -41,11 +38,22 @@ class Engram:
 
         rank, ranks = self.mesh.stage.rank, self.mesh.stage.size
         self.own = range(rank * rows // ranks, (rank + 1) * rows // ranks)
-        self.values = _host_table(weights, f"{name}.embed.weight", (rows, width), self.own, torch.float8_e4m3fn)
-        self.scales = _host_table(weights, f"{name}.embed.scale", (rows, width // SCALE_GROUP.value), self.own)
+        self.values = self._table(weights, f"{name}.embed.weight", (rows, width), torch.float8_e4m3fn)
+        self.scales = self._table(weights, f"{name}.embed.scale", (rows, width // SCALE_GROUP.value))
         copies, hidden, self.eps = config.hc_mult, config.hidden_size, config.rms_norm_eps
         self.matrix = weights.matrix([Piece.of(f"{name}.wkv", ((copies + 1) * hidden, len(primes) * width))])
         self.gains = weights.vectors([(f"{name}.{part}_weight", copies, range(copies)) for part in "qk"], row=[hidden])
+
+    def _table(self, weights: Weights, name: str, shape: tuple[int, int], dtype: torch.dtype = torch.uint8) -> Tensor:
+        """Its own rows of a stored tensor of bytes."""
+        table = host_rows(len(self.own), shape[1], weights.device, self, ADVICE).view(dtype)
+        weights.shapes[name] = shape
+        for start in range(0, len(self.own), ROWS_IN_READ):
+            place, part = slice(start, start + ROWS_IN_READ), self.own[start : start + ROWS_IN_READ]
+            weights.reads.append(Read(table, (place,), name, (slice(part.start, part.stop), slice(None))))
+        if weights.stored is None:
+            weights.afterwards.append(functools.partial(_fill_randomly, table))
+        return table
 
     def __call__(self, copies: Tensor, batch: Batch) -> None:
         rows, stage = hash_ngrams(batch.tokens, batch.places, batch.positions, self.hashing), self.mesh.stage
@@ -111,43 +119,16 @@ def folded_ids(shard: Shard, config: ConfigV41) -> Tensor:
 
 
 def check_host_memory(shard: Shard, config: ConfigV41) -> None:
-    """For the parts of all ranks on this host together, before any of them takes its own."""
-    stage, device, free = shard.mesh.stage, shard.weights.device, psutil.virtual_memory().available
-    if device.type == "meta":
-        return
-    hosts = stage.all_gather(torch.tensor([zlib.crc32(socket.gethostname().encode())], device=device))
+    stage, device = shard.mesh.stage, shard.weights.device
     row_bytes = config.engram_head_dim + config.engram_head_dim // SCALE_GROUP.value
-    size = sum(config.engram_num_embeddings) * row_bytes * int((hosts == hosts[stage.rank]).sum()) / stage.size
-    if size > free:
-        raise StartupError(
-            f"Engram's tables need {size / GIB:.1f} GiB of this host's memory, and {free / GIB:.1f} GiB are free; "
-            "use a host with more, or spread the ranks over more hosts"
-        )
+    size = sum(config.engram_num_embeddings) * row_bytes // stage.size
+    if device.type != "meta":
+        check_host_room(size, stage, device, "Engram's tables need", ADVICE)
 
 
 def _tokenizer_file(config: EngineConfig) -> Path:
     own = model_folder(config.model, config.revision) / "tokenizer.json"
     return model_folder(config.tokenizer, None) / own.name if config.tokenizer and not own.exists() else own
-
-
-def _host_table(
-    weights: Weights, name: str, shape: tuple[int, int], own: range, dtype: torch.dtype = torch.uint8
-) -> Tensor:
-    """The rows `own` of a stored tensor of bytes, where a GPU's kernels can read them."""
-    if weights.device.type == "meta":
-        return torch.empty(len(own), shape[1], dtype=dtype, device="meta")
-    table = torch.empty(len(own), shape[1], dtype=dtype)
-    if weights.device.type == "cuda":  # torch's own pinned memory comes in powers of two
-        runtime = torch.cuda.cudart()
-        torch.cuda.check_error(runtime.cudaHostRegister(table.data_ptr(), table.nbytes, 0))
-        weakref.finalize(table, runtime.cudaHostUnregister, table.data_ptr()).atexit = False
-    weights.shapes[name] = shape
-    for start in range(0, len(own), ROWS_IN_READ):
-        place, part = slice(start, start + ROWS_IN_READ), own[start : start + ROWS_IN_READ]
-        weights.reads.append(Read(table, (place,), name, (slice(part.start, part.stop), slice(None))))
-    if weights.stored is None:
-        weights.afterwards.append(functools.partial(_fill_randomly, table))
-    return table
 
 
 def _fill_randomly(table: Tensor) -> None:
