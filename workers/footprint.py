@@ -36,6 +36,7 @@ class Footprint(NamedTuple):
     itemsize: int  # of activations
     is_fp8: bool
     weight_bytes: int
+    host_bytes: int  # of further weights, in the host's memory
     dense_bytes: int  # that every step reads
     dense_weights: int  # that every token meets
     dense_inner: int
@@ -84,6 +85,7 @@ def footprint_of(config: EngineConfig, rank: int, capability: int) -> Footprint:
         itemsize=startup.dtype.itemsize,
         is_fp8=any(matrix.fp8_group for matrix in shard.weights.quantized),
         weight_bytes=shard.weights.size,
+        host_bytes=costs.host_bytes,
         dense_bytes=costs.weight_bytes - experts.bytes + model.head.values.nbytes,
         dense_weights=costs.weights - experts.weights,
         dense_inner=costs.dense_inner,

@@ -31,6 +31,7 @@ class Layout(NamedTuple):
     config: EngineConfig
     has_experts: bool
     weight_bytes: int  # of the fullest rank
+    host_bytes: int  # that a rank keeps in its host's memory
     kv_tokens: int  # over all groups
     context: int
     holds_context: bool  # a useful one
@@ -77,7 +78,8 @@ def lay_out(config: EngineConfig, cluster: Cluster) -> Layout:
         speeds = Speeds(speed(DECODE_1, 1), speed(DECODE_32, groups), speed(PREFILL_8K, 1))
     context, sent = min(tokens, ranks[0].context), traffic(ranks[0], DECODE_32, config, cluster).bytes
     holds = context >= min(USEFUL_CONTEXT, ranks[0].context)
-    return Layout(config, ranks[0].experts.layers > 0, weight_bytes, tokens * groups, context, holds, sent, speeds)
+    has_experts, host_bytes = ranks[0].experts.layers > 0, max(rank.host_bytes for rank in ranks)
+    return Layout(config, has_experts, weight_bytes, host_bytes, tokens * groups, context, holds, sent, speeds)
 
 
 class Planner:

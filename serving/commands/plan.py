@@ -14,6 +14,7 @@ from moeray.errors import StartupError
 from moeray.serving.commands.engine_flags import engine_flags
 
 COLUMNS = ["TP", "DP", "PP", "Experts", "Weights", "KV tokens", "Sent", "decode_1", "decode_32", "prefill_8k"]
+FIGURES = ["weight_bytes", "host_bytes", "kv_tokens", "context", "sent_bytes"]  # of a `Layout`, for --json
 LEGEND = """\
 A row is one engine. Weights are those of one GPU, and Sent is what one GPU sends in a step of decode_32. Speeds are
 tokens a second: of one request, of 32 in each data-parallel group, and of a prompt of 8,192 tokens.
@@ -59,6 +60,7 @@ def plan(
 
 def as_row(layout: Layout) -> list[str]:
     config = layout.config
+    on_host = f" + {layout.host_bytes / GIB:.1f} on its host" if layout.host_bytes else ""
     return [
         *map(str, (config.tensor_parallel_size, config.data_parallel_size, config.pipeline_parallel_size)),
         "whole"
@@ -66,7 +68,7 @@ def as_row(layout: Layout) -> list[str]:
         else "cut"
         if layout.has_experts and config.tensor_parallel_size > 1
         else "",
-        f"{layout.weight_bytes / GIB:.1f} GiB",
+        f"{layout.weight_bytes / GIB:.1f} GiB{on_host}",
         f"{layout.kv_tokens:,}",
         f"{layout.sent_bytes / 1e6:.1f} MB",
         *([f"{float(f'{speed:.2g}'):,.0f}" for speed in layout.speeds] if layout.speeds else ["?"] * 3),
@@ -76,7 +78,7 @@ def as_row(layout: Layout) -> list[str]:
 def as_fields(layout: Layout, cluster: Cluster) -> dict[str, Any]:
     return {
         **{name: getattr(layout.config, name) for name in ONE_RANK},
-        **{name: getattr(layout, name) for name in ("weight_bytes", "kv_tokens", "context", "sent_bytes")},
+        **{name: getattr(layout, name) for name in FIGURES},
         "estimated_tokens_a_second": layout.speeds._asdict() if layout.speeds else None,
         "command": command_for(layout, cluster),
     }

@@ -21,6 +21,7 @@ class Costs:
 
     weight_bytes: int = 0
     weights: int = 0
+    host_bytes: int = 0  # of weights that stay in the host's memory, which are not among those above
     query_width: int = 0  # summed over its layers
     dense_inner: int = 0  # the widest
     residual_copies: int = 0  # under hyper-connections

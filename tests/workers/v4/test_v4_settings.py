@@ -3,10 +3,12 @@
 import shutil
 
 import pytest
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models
 
 from moeray.cluster.planning.estimates import kv_tokens
 from moeray.cluster.planning.gpus import Cluster, read_gpus
+from moeray.cluster.planning.layouts import lay_out
 from moeray.config import EngineConfig
 from moeray.errors import StartupError
 from moeray.workers.footprint import footprint_of
@@ -55,6 +57,13 @@ def test_a_plan_sets_the_rings_slots_aside(v4):
     rank = footprint_of(config, 0, 90)
     lost = kv_tokens(rank._replace(state_bytes=0), config, cluster) - kv_tokens(rank, config, cluster)
     assert lost == pytest.approx((256 + 128) * rank.state_bytes / rank.token_bytes, abs=rank.page_size)
+
+
+def test_a_plan_counts_engram_s_tables_as_the_host_s(v41):
+    stored = load_file(v41.folder / "plain" / "model.safetensors")
+    tables = sum(tensor.nbytes for name, tensor in stored.items() if ".engram.embed." in name)
+    config = EngineConfig(model=str(v41.folder / "plain"), tensor_parallel_size=2)
+    assert lay_out(config, Cluster(*read_gpus("2xH100"))).host_bytes == tables / 2 > 0
 
 
 def test_tables_that_the_host_cannot_hold_are_refused(v41):

@@ -40,6 +40,7 @@ class Engram:
         self.own = range(rank * rows // ranks, (rank + 1) * rows // ranks)
         self.values = self._table(weights, f"{name}.embed.weight", (rows, width), torch.float8_e4m3fn)
         self.scales = self._table(weights, f"{name}.embed.scale", (rows, width // SCALE_GROUP.value))
+        shard.costs.host_bytes += self.values.nbytes + self.scales.nbytes
         copies, hidden, self.eps = config.hc_mult, config.hidden_size, config.rms_norm_eps
         self.matrix = weights.matrix([Piece.of(f"{name}.wkv", ((copies + 1) * hidden, len(primes) * width))])
         self.gains = weights.vectors([(f"{name}.{part}_weight", copies, range(copies)) for part in "qk"], row=[hidden])
