@@ -1,6 +1,5 @@
 """`moeray chat`: a conversation in the terminal, with a local model or with a server."""
 
-import asyncio
 import contextlib
 import dataclasses
 import re
@@ -13,6 +12,7 @@ import typer
 from moeray.serving.commands.engine_flags import engine_flags
 from moeray.serving.commands.local_model import load
 from moeray.serving.commands.media_files import Images, Part, Videos, media_parts, user_message
+from moeray.serving.commands.remote import connected, is_url
 from moeray.serving.commands.sampling_flags import sampling_flags
 from moeray.serving.errors import GenerationError, RequestError
 from moeray.serving.sampling_params import SamplingParams
@@ -21,7 +21,6 @@ Messages = list[dict[str, Any]]
 Show = Callable[[str, str], None]  # takes a piece of reasoning and a piece of the answer
 Answer = Callable[[Messages, Show], None]
 
-_URL = re.compile(r"https?://|[\w.-]+:\d+(/|$)")
 _HELP = "/image FILE and /video FILE go with the next message, /clear forgets, Ctrl-C stops a reply, and /exit ends."
 _SHOW = re.compile(r"/(image|video)\s+(.+)")
 
@@ -45,7 +44,7 @@ def chat(
     media = media_parts(images, videos)
     params = dataclasses.replace(SamplingParams(max_tokens=None), **sampling)
     fields = {} if thinking is None else {"chat_template_kwargs": {"enable_thinking": thinking}}
-    if _URL.match(model):
+    if is_url(model):
         answering = _remote(model, api_key, model_name, sampling | fields)
     else:
         answering = _local(model, engine_options | {"chat_template": chat_template}, params, fields)
@@ -69,24 +68,15 @@ def _local(model: str, options: dict[str, Any], params: SamplingParams, fields: 
 
 @contextlib.contextmanager
 def _remote(url: str, api_key: str | None, name: str | None, fields: dict[str, Any]) -> Iterator[Answer]:
-    from moeray.serving.commands.remote import Remote
-
-    async def connect() -> Remote:
-        return Remote(url, api_key)
-
     async def answer(messages: Messages, show: Show) -> None:
         async for chunk in remote.chunks("chat/completions", fields | {"model": card["id"], "messages": messages}):
             for choice in chunk["choices"]:
                 delta = choice["delta"]
                 show(delta.get("reasoning_content") or delta.get("reasoning") or "", delta.get("content") or "")
 
-    with asyncio.Runner() as runner:
-        remote = runner.run(connect())
-        try:
-            card = runner.run(remote.model_card(name))
-            yield lambda messages, show: runner.run(answer(messages, show))
-        finally:
-            runner.run(remote.close())
+    with connected(url, api_key) as (remote, runner):
+        card = runner.run(remote.model_card(name))
+        yield lambda messages, show: runner.run(answer(messages, show))
 
 
 def _converse(answer: Answer, opening: Messages, media: list[Part]) -> None:

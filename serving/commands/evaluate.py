@@ -15,7 +15,7 @@ from moeray.config import EngineConfig
 from moeray.serving import limits
 from moeray.serving.commands import scoring
 from moeray.serving.commands.engine_flags import engine_flags
-from moeray.serving.commands.remote import URL
+from moeray.serving.commands.remote import is_url
 from moeray.serving.commands.scoring import Prediction, Stride, Table, Window
 
 LEAST_REST = 1e-6  # the unlisted tokens' share is a difference of float32 sums, and below this it is noise
@@ -37,7 +37,7 @@ def evaluate(
     sides = [(model, model, engine_options), *((words, *_side(words, model, engine_options)) for words in against)]
     text, tokens, baseline, rows = scoring.read_text(file), None, None, []
     for name, source, options in sides:  # one at a time, so that each has all of the memory
-        if URL.match(source) and not Path(source).exists():
+        if is_url(source):
             opened = functools.partial(scoring.remote_scorer, source, model_name, api_key)
         else:
             opened = functools.partial(scoring.local_scorer, source, options)
@@ -75,7 +75,7 @@ def _side(words: str, model: str, options: dict[str, Any]) -> tuple[str, dict[st
             if getattr(parsed.get_parameter_source(name), "name", None) == "COMMANDLINE"
         }
         source = given.pop("model", model)
-        if given and URL.match(source):
+        if given and is_url(source):
             raise ValueError("a server takes no engine flags; name a model before them")
         options = (options if source == model else options | {"revision": None}) | given
         EngineConfig(model=source, **options)

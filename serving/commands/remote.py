@@ -1,8 +1,10 @@
 """A client of any OpenAI-compatible server, for the commands that take a URL."""
 
+import asyncio
 import contextlib
+import os
 import re
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any, TypeVar
 
 import aiohttp
@@ -10,7 +12,7 @@ import msgspec
 
 from moeray.serving.errors import GenerationError, RequestError
 
-URL = re.compile(r"https?://|[\w.-]+:\d+(/|$)")
+_URL = re.compile(r"https?://|[\w.-]+:\d+(/|$)")
 _JSON = {"Content-Type": "application/json"}
 
 Reply = TypeVar("Reply")
@@ -66,6 +68,26 @@ class Remote:
             raise GenerationError(f"{url} did not answer ({error}); is a server running there?") from None
         except (msgspec.DecodeError, LookupError, TypeError):
             raise GenerationError(f"{url} does not answer as an OpenAI-compatible server does") from None
+
+
+def is_url(model: str) -> bool:
+    """A folder such as `step:100` reads as a host and a port too, and goes first."""
+    return bool(_URL.match(model)) and not os.path.exists(model)
+
+
+@contextlib.contextmanager
+def connected(url: str, api_key: str | None) -> Iterator[tuple[Remote, asyncio.Runner]]:
+    """For a command that blocks: with the runner on which to call it."""
+
+    async def connect() -> Remote:
+        return Remote(url, api_key)
+
+    with asyncio.Runner() as runner:
+        remote = runner.run(connect())
+        try:
+            yield remote, runner
+        finally:
+            runner.run(remote.close())
 
 
 def _cause(body: bytes) -> str:

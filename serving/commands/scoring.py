@@ -11,7 +11,7 @@ import msgspec
 import typer
 
 from moeray.serving.commands.local_model import load
-from moeray.serving.commands.remote import Remote
+from moeray.serving.commands.remote import connected
 from moeray.serving.commands.text_files import read_lines
 from moeray.serving.errors import GenerationError
 from moeray.serving.progress import counting_bar
@@ -78,22 +78,15 @@ class _Completion(msgspec.Struct):
 def remote_scorer(url: str, name: str | None, api_key: str | None, text: str, likeliest: int) -> Iterator[Scorer]:
     """It needs two of vLLM's additions to OpenAI's routes: /tokenize and `prompt_logprobs`."""
 
-    async def connect() -> Remote:
-        return Remote(url, api_key)
-
     async def tables(prompts: list[list[int]]) -> list[list[Table]]:
         body = model | {"max_tokens": 1, "temperature": 0, "prompt_logprobs": likeliest}
         calls = (remote.post("completions", body | {"prompt": prompt}, _Completion) for prompt in prompts)
         return [_plain(reply.choices[0].prompt_logprobs) for reply in await asyncio.gather(*calls)]
 
-    with asyncio.Runner() as loop:
-        remote = loop.run(connect())
-        try:
-            model = {"model": loop.run(remote.model_card(name))["id"]}
-            reply = loop.run(remote.post("../tokenize", model | {"prompt": text}, _Tokenized))
-            yield Scorer(reply.tokens, reply.max_model_len, lambda prompts: loop.run(tables(prompts)))
-        finally:
-            loop.run(remote.close())
+    with connected(url, api_key) as (remote, runner):
+        model = {"model": runner.run(remote.model_card(name))["id"]}
+        reply = runner.run(remote.post("../tokenize", model | {"prompt": text}, _Tokenized))
+        yield Scorer(reply.tokens, reply.max_model_len, lambda prompts: runner.run(tables(prompts)))
 
 
 def _plain(tables: list[Any]) -> list[Table]:

@@ -134,3 +134,11 @@ def test_a_command_that_loads_a_model_refuses_a_url(server):
 def test_chat_answers_a_call_for_help_itself(server):
     result = moeray("chat", server.url, input="/help\n/image\n")
     assert (result.stdout, result.stderr.count("/clear forgets")) == ("", 2)
+
+
+def test_a_folder_that_reads_as_a_host_and_port_is_a_model(engine, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "127.0.0.1:0").symlink_to(engine.folder)
+    assert moeray("chat", "127.0.0.1:0", "-q", "Hi").stdout == "Hello there\n"
+    result = moeray("eval", engine.folder, "-", "--against", "127.0.0.1:0 --enforce-eager", input="Hello there")
+    assert result.exit_code == 0 and "100.0%" in result.stdout
