@@ -123,23 +123,13 @@ def _standing_alone(schema: Schema, root: Schema) -> Schema:
     numbers: dict[str, int] = {}
     definitions = {}
 
-    def moved(value: Any, is_by_name: bool = False) -> Any:
-        if isinstance(value, list):
-            return [moved(member) for member in value]
-        if not isinstance(value, dict):
-            return value
-        if is_by_name:  # a property may have a keyword's name
-            return {name: moved(own) for name, own in value.items()}
-        result = {
-            key: own if key in ("const", "enum") else moved(own, key == "properties")
-            for key, own in value.items()
-            if key != "$defs"
-        }
-        if isinstance(reference := value.get("$ref"), str) and (target := schemas.follow(reference, root)) is not None:
+    def moved(own: Schema) -> Schema:
+        own = {key: member for key, member in own.items() if key != "$defs"}
+        if isinstance(reference := own.get("$ref"), str) and (target := schemas.follow(reference, root)) is not None:
             if reference not in numbers:
                 numbers[reference] = len(numbers)
-                definitions[str(numbers[reference])] = moved(target)
-            result["$ref"] = f"#/$defs/{numbers[reference]}"
-        return result
+                definitions[str(numbers[reference])] = schemas.rewritten(target, moved)
+            own["$ref"] = f"#/$defs/{numbers[reference]}"
+        return own
 
-    return moved(schema) | ({"$defs": definitions} if definitions else {})
+    return schemas.rewritten(schema, moved) | ({"$defs": definitions} if definitions else {})

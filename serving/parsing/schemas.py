@@ -1,5 +1,6 @@
 """What a tool's JSON Schema says of its arguments' types. A client's schema may be anything, so nothing here fails."""
 
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
@@ -7,6 +8,7 @@ Schema = dict[str, Any]
 
 TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"})
 _TYPE_NAMES = {str: "string", int: "number", float: "number", bool: "boolean", list: "array", dict: "object"}
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")  # a name there may be a keyword's
 _MOST_WORK = 50_000  # about a millisecond: references may loop, or double at each link
 
 
@@ -65,6 +67,20 @@ def follow(reference: str, root: Schema) -> Any:
         else:
             target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
     return target
+
+
+def rewritten(value: Any, change: Callable[[Schema], Schema], is_by_name: bool = False) -> Any:
+    """A copy in which `change` has been applied to each schema, the outer ones first."""
+    if isinstance(value, list):
+        return [rewritten(member, change) for member in value]
+    if not isinstance(value, dict):
+        return value
+    if is_by_name:
+        return {name: rewritten(member, change) for name, member in value.items()}
+    return {
+        key: member if key in ("const", "enum") else rewritten(member, change, key in _BY_NAME)
+        for key, member in change(value).items()
+    }
 
 
 def properties(schema: Schema) -> dict[str, Any]:

@@ -88,6 +88,13 @@ def test_a_keyword_that_no_grammar_expresses_is_refused_only_for_a_strict_tool(s
         assert (response.status_code, cause in response.text) == (status, strict)
 
 
+@pytest.mark.parametrize("name", ["enum", "properties"])
+def test_a_look_around_is_passed_over_in_a_definition_with_a_keywords_name(server, name):
+    parameters = {"properties": {"city": {"$ref": f"#/$defs/{name}"}}, "$defs": {name: {"pattern": r"^(?!\.)"}}}
+    tool = {"function": {"name": "get_weather", "parameters": parameters}}
+    assert allowed_by(server, tools=[tool], tool_choice="required")(calls_in("qwen", "Paris"))
+
+
 def test_a_request_with_a_slow_grammar_waits_until_the_workers_have_compiled_it(server):
     server.engine.pending_probes = 2
     words = [f"word {number * 7919}" for number in range(5000)]
