@@ -62,8 +62,8 @@ class SequenceStream:
             self._reader.set_result(None)
 
 
-class Outbox:
-    """Orders made in one turn of the loop travel together, so a batch reaches the scheduler whole."""
+class Orders:
+    """Those made in one turn of the loop travel together, so a batch reaches the scheduler whole."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection: Connection | None = connection
@@ -94,12 +94,10 @@ class EngineClient:
         self._status = Status()
         self._failure: str | None = "the engine has not started"  # None while one runs or is expected back
         self._draining = False
-        self.fault: BaseException | None = (
-            None  # what stopped it from following its supervisor; only a new client helps
-        )
+        self.fault: BaseException | None = None  # why it no longer follows its supervisor; only a new client helps
         self.on_close: list[Callable[[], object]] = [on_close]  # called once, the last first
         self._journal = Journal()
-        self._outboxes: dict[str, Outbox] = {}
+        self._orders: dict[str, Orders] = {}
         self._reported: dict[str, tuple[str, Stats]] = {}  # each engine's latest run, and its figures
         self._arrivals = itertools.count()
 
@@ -184,10 +182,10 @@ class EngineClient:
         """Held sequences are sent, each with its output so far."""
         engine = self._status.engines.get(name)
         run, capacity = (engine.run, engine.capacity or self.capacity) if engine else (self._id, self.capacity)
-        outbox = self._outboxes[name] = Outbox(connection)
+        orders = self._orders[name] = Orders(connection)
         self._reported[name] = (run, Stats())
         self._failure = None
-        self._journal.open(Line(name, run, capacity, outbox.post, draining=bool(engine and engine.draining)))
+        self._journal.open(Line(name, run, capacity, orders.post, draining=bool(engine and engine.draining)))
         capacities = [line.capacity for line in self._journal.lines.values()]
         self.capacity = min(capacities, key=lambda each: each.max_model_len)
 
@@ -198,8 +196,8 @@ class EngineClient:
 
     def suspend(self, name: str = "0") -> None:
         """The connection is lost. Its sequences go to another engine, or wait for one."""
-        if outbox := self._outboxes.pop(name, None):
-            outbox.connection = None
+        if orders := self._orders.pop(name, None):
+            orders.connection = None
             run, stats = self._reported[name]
             self._reported[name] = (run, replace(stats, running=0, waiting=0, kv_usage=0.0))
             self._journal.lose(name)
@@ -208,7 +206,7 @@ class EngineClient:
         """No engine is expected back."""
         self._failure = cause
         self._journal.fail_all(cause)
-        for name in list(self._outboxes):
+        for name in list(self._orders):
             self.suspend(name)
 
     # The exchange with a supervisor.

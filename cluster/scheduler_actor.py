@@ -11,7 +11,7 @@ from moeray.cluster.groups import Groups
 from moeray.cluster.moves import next_orders
 from moeray.cluster.prefill_links import Links, ToDecodeEngines, ToPrefillEngines
 from moeray.config import EngineConfig
-from moeray.messages import Capacity, ExpertLoad, Moved, Report, Step, StepResult
+from moeray.messages import Capacity, ExpertLoad, Moved, Report, StepResult
 
 # Objects made before Python looks for cycles. A step's must fit, or they age, and set off full collections.
 YOUNG_OBJECTS = 200_000
@@ -32,7 +32,6 @@ class SchedulerActor:
         self._members: list[list[bytes]] = [[] for _ in range(config.data_parallel_size)]  # each group's ranks
         self._prefill_engines: list[Endpoint] = []
         self._results = [deque[StepResult]() for _ in range(config.data_parallel_size)]
-        self._steps_in_flight = 0
         self._working_since: float | None = None  # since the last result, or the end of a rest; None at rest
 
     def endpoints(self) -> tuple[Endpoint, Endpoint]:
@@ -74,7 +73,7 @@ class SchedulerActor:
             if self._take_results(scheduler) | (not store and self._take_orders(scheduler)) | links.exchange():
                 self._schedule(scheduler)
                 self._report(scheduler)
-            if scheduler.idle or (links.is_waiting and not self._steps_in_flight):
+            if scheduler.idle or (links.is_waiting and not scheduler.groups[0].in_flight):
                 self._working_since = None
 
     def _take_results(self, scheduler: Groups) -> bool:
@@ -91,7 +90,6 @@ class SchedulerActor:
                 self._results[self._ranks[rank]].append(news)
         while all(self._results):
             self._working_since, changed = time.monotonic(), True
-            self._steps_in_flight -= 1
             scheduler.apply([results.popleft() for results in self._results])
             if all(self._results) and self._routers:  # or the next step would unpack this one's tokens
                 self._report(scheduler)
@@ -111,7 +109,6 @@ class SchedulerActor:
     def _schedule(self, scheduler: Groups) -> None:
         while orders := next_orders(scheduler):
             for group, order in orders:
-                self._steps_in_flight += isinstance(order, Step) and group == 0
                 message = encode(order)
                 if not all(self._rank_side.send(rank, message) for rank in self._members[group]):
                     raise ConnectionError("the connection to a rank was lost")

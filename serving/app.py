@@ -30,12 +30,6 @@ from moeray.serving.response_store import MemoryStore, ResponseStore
 from moeray.serving.settings import ServerSettings
 
 
-def create_app(
-    config: EngineConfig, settings: ServerSettings, engine: EngineClient, store: ResponseStore | None = None
-) -> FastAPI:
-    return create_models_app([(config, settings, engine)], store)
-
-
 def create_models_app(
     models: list[tuple[EngineConfig, ServerSettings, EngineClient]], store: ResponseStore | None = None
 ) -> FastAPI:

@@ -53,9 +53,8 @@ class Front:
         elif route_path(scope) == "/live":
             await json_response({"status": "live"})(scope, receive, send)
         elif self.app is None:
-            await error_response(RequestError("the model is loading; try again", status=503), scope)(
-                scope, receive, send
-            )
+            loading = RequestError("the model is loading; try again", status=503)
+            await error_response(loading, scope)(scope, receive, send)
         else:
             await self.app(scope, receive, send)
 

@@ -31,10 +31,7 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print the layouts as JSON.")] = False,
 ) -> None:
     """Show how a model fits on some GPUs, how fast it should be, and the command that serves it."""
-    try:
-        config = EngineConfig(model=model, **engine_options)
-    except ValueError as error:
-        raise StartupError(str(error)) from None
+    config = EngineConfig(model=model, **engine_options)
     cluster = Cluster(*read_gpus(gpus), gpus_per_node, network_gbps)
     if config.device == "cpu" or config.gpus_per_rank < 1:
         raise StartupError("a plan gives each rank a whole GPU; leave out --device cpu and --gpus-per-rank")

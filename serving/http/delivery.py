@@ -5,13 +5,12 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from moeray.serving.errors import GenerationError, RequestError
 from moeray.serving.generation.reader import Delta
 from moeray.serving.generation.run import Generation
-from moeray.serving.http.replies import error_response
+from moeray.serving.http.replies import error_response, json_response
 from moeray.serving.monitoring.metrics import Metrics
 from moeray.serving.protocols import wire
 
@@ -108,11 +107,11 @@ class Delivery:
             choices = self.generation.choices
             heavy = sum(len(each.logprobs) + len(each.prompt_logprobs or ()) for each in choices) > _INLINE_LOGPROBS
             whole = await asyncio.to_thread(self.reply.whole) if heavy else self.reply.whole()
-            response = Response(wire.encode(whole), 200, {"x-request-id": self.reply.id}, "application/json")
+            response = json_response(whole)
         except GenerationError as error:
             self.error = error.for_client()
             response = error_response(self.error, scope)
-            response.headers["x-request-id"] = self.reply.id
+        response.headers["x-request-id"] = self.reply.id
         await response(scope, receive, send)
 
 

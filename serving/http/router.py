@@ -77,10 +77,6 @@ class Router:
         self._media_room = MediaRoom()
         self._compilers = ThreadPoolExecutor(4, "moeray-grammar")  # apart, so slow grammars hold up no plain prompt
 
-    def check_ready(self) -> None:
-        if refusal := self.engine.refusal:
-            raise RequestError(f"the engine is not ready: {refusal}", status=503)
-
     async def generate(
         self,
         received: Received,
@@ -126,7 +122,8 @@ class Router:
             received.small = False
 
     def _check_room(self, sequences: int) -> None:
-        self.check_ready()
+        if refusal := self.engine.refusal:
+            raise RequestError(f"the engine is not ready: {refusal}", status=503)
         limit = self.engine.max_num_seqs + self.settings.max_queued_sequences
         if sequences > limit:
             raise RequestError(f"prompts times n is {sequences}, and this server holds {limit} sequences at most", "n")

@@ -7,14 +7,8 @@ from moeray.serving.parsing.markers import MarkerSearch, Trimmer
 
 START, END = "<think>", "</think>"
 GAP = "\n\n"  # what models write between the end and the answer
-_PARSER_NAMES = (
-    "qwen3",
-    "deepseek_r1",
-    "deepseek_v3",
-    "deepseek_v4",
-    "deepseek_v41",
-    "kimi_k2",
-)  # vLLM's names for this one format
+# vLLM's names for this one format.
+_PARSER_NAMES = ("qwen3", "deepseek_r1", "deepseek_v3", "deepseek_v4", "deepseek_v41", "kimi_k2")
 
 
 def model_reasons(template: str, parser_name: str | None) -> bool:

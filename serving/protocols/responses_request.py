@@ -36,13 +36,7 @@ class _CallItem(msgspec.Struct):
     call_id: str
     name: str
     arguments: str = ""
-    namespace: str | None = None
-
-
-class _CustomCallItem(msgspec.Struct):
-    call_id: str
-    name: str
-    input: str = ""
+    input: str = ""  # in their place, for a custom tool
     namespace: str | None = None
 
 
@@ -176,14 +170,11 @@ def _add_item(messages: list[Message], item: Any, at: str) -> None:
             reasoning = wire.convert(item, _ReasoningItem, at)
             if thought := "\n".join(words.text for words in reasoning.content or reasoning.summary):
                 messages.append(Message("assistant", reasoning=thought))
-        case "function_call":
+        case "function_call" | "custom_tool_call":
             call = wire.convert(item, _CallItem, at)
             name = full_name(call.namespace, call.name)
-            _assistant_turn(messages).tool_calls.append(ToolCall(call.call_id, name, call.arguments))
-        case "custom_tool_call":
-            custom = wire.convert(item, _CustomCallItem, at)
-            name, arguments = full_name(custom.namespace, custom.name), wire.encode({FREE_TEXT: custom.input}).decode()
-            _assistant_turn(messages).tool_calls.append(ToolCall(custom.call_id, name, arguments))
+            arguments = call.arguments if kind == "function_call" else wire.encode({FREE_TEXT: call.input}).decode()
+            _assistant_turn(messages).tool_calls.append(ToolCall(call.call_id, name, arguments))
         case "function_call_output" | "custom_tool_call_output":
             output = wire.convert(item, _OutputItem, at)
             messages.append(Message("tool", content_of(output.output, f"{at}.output"), tool_call_id=output.call_id))

@@ -9,7 +9,7 @@ import typer.main
 
 import moeray
 from moeray.config import EngineConfig
-from moeray.serving.app import create_app
+from moeray.serving.app import create_models_app
 from moeray.serving.cli import app
 from moeray.serving.protocols import anthropic_messages, openai_chat, openai_completions, responses_request
 from moeray.serving.settings import ServerSettings
@@ -23,7 +23,7 @@ def missing(names, *pages):
 
 
 def test_every_route_and_field_is_documented(engine):
-    routes = create_app(EngineConfig(model=engine.folder), ServerSettings(), engine.client).routes
+    routes = create_models_app([(EngineConfig(model=engine.folder), ServerSettings(), engine.client)]).routes
     modules = (anthropic_messages, openai_chat, openai_completions, responses_request)
     bodies = [value for module in modules for name, value in vars(module).items() if name.endswith(("Body", "Fields"))]
     names = [route.path.replace(":path", "") for route in routes]

@@ -182,8 +182,8 @@ def test_without_an_endpoint_nothing_of_the_tracing_sdk_is_imported(folder_of):
     program = f"""
 import sys
 from moeray.cluster.client import EngineClient
-from moeray.serving.app import EngineConfig, ServerSettings, create_app
-create_app(EngineConfig(model={str(folder_of("qwen"))!r}), ServerSettings(), EngineClient(None))
+from moeray.serving.app import EngineConfig, ServerSettings, create_models_app
+create_models_app([(EngineConfig(model={str(folder_of("qwen"))!r}), ServerSettings(), EngineClient(None))])
 print([name for name in sys.modules if name.startswith(("opentelemetry.sdk", "opentelemetry.exporter", "grpc"))])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
