@@ -38,7 +38,7 @@ def main() -> None:
     print(json.dumps({"vllm": vllm.__version__, "start_s": round(time.perf_counter() - started)}), flush=True)
     llm.apply_model(spread_weights)
     workloads = Workloads(offline(llm, vllm.SamplingParams), arguments.repeats)
-    workloads.seconds(mixed_lengths())  # vLLM compiles some kernels on first use
+    workloads.seconds([(prompt, output // 8) for prompt, output in mixed_lengths()])  # it compiles on first use
     for name in arguments.workloads:
         print(json.dumps({"workload": name, "tokens/s": round(workloads.tokens_a_second(name), 1)}), flush=True)
 
