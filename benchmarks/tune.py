@@ -30,7 +30,8 @@ from moeray.workers.warmup import load_kernels
 
 LAYERS = 10  # their weights far outgrow the L2 cache
 CHOICES = ("own", "height")  # cases that decide which other cases a step meets
-ORDER = ["decode_32k", "prefill_8k", "decode_32", "decode_256", "prefill_512"]  # the first to meet a case tunes it
+# The first step to meet a case tunes it.
+ORDER = ["decode_32k", "decode_1", "prefill_8k", "decode_32", "decode_256", "prefill_512"]
 
 
 def grid(current: Tiles, **choices: tuple[int, ...]) -> Iterator[Tiles]:
@@ -40,7 +41,7 @@ def grid(current: Tiles, **choices: tuple[int, ...]) -> Iterator[Tiles]:
 def candidates(case: str, current: Tiles) -> list[Tiles]:
     name, first, *rest = case.split()
     size = 1 if "float8" in first else 2
-    if first in BITS and name != "height":
+    if first in BITS and name not in ("height", "ahead"):
         return packed_candidates(name, current, rest, BITS[first])
     if name.endswith("matvec"):
         output_bytes = size * math.prod(map(int, rest[0].split("x")[2:]))
@@ -48,6 +49,13 @@ def candidates(case: str, current: Tiles) -> list[Tiles]:
         return [t for t in tiles if 16 <= t["BLOCK_N"] * output_bytes / (32 * t["num_warps"]) <= 512]
     if name.endswith("matmul"):
         return list(matmul_candidates(current, [*map(int, rest[0].split("x"))], int(rest[-1]), size, name != "matmul"))
+    if name == "ahead":
+        return list(grid(current, eighths=(0, 1, 2, 3, 4, 6, 8)))
+    if name == "merge":
+        return list(grid(current, BLOCK_S=(64, 128, 256), BLOCK_D=(8, 16, 32), num_warps=(1, 2, 4, 8)))
+    if rest[-1:] == ["short"]:
+        tiles = grid(current, BLOCK_N=(16, 32, 64), num_warps=(1, 2, 4), num_stages=(1, 3), programs_each=(1, 2, 4))
+        return [t for t in tiles if t["BLOCK_N"] * t["programs_each"] == 64 and t["BLOCK_N"] <= 32 * t["num_warps"]]
     if name == "own":
         return [{"kernel": 1}] if rest[-2] == "True" or rest[-1] in ("16", "32", "64") else []
     if name == "height":

@@ -13,7 +13,7 @@ from moeray.kernels.hopper_attention import attend_tiles
 from moeray.kernels.kv_quantize import widen_pairs, widen_reference
 from moeray.kernels.launch import kernel, launch, prefetch, release_next, wait_for_inputs
 from moeray.kernels.platform import platform_of
-from moeray.kernels.tiles import Tiles
+from moeray.kernels.tiles import Tiles, tile_table
 
 QUERIES_AT_ONCE = 512  # bounds the reference's mask
 
@@ -90,22 +90,24 @@ def attend(
     if len(plan.splits):
         partials = queries.new_empty(len(plan.splits), heads, width, dtype=torch.float32)
         log_sums = partials.new_empty(len(plan.splits), heads)
-        run(plan.splits, partials, log_sums, geometry.tiles(platform, len(plan.merges)))
-        merge_splits(out, partials, log_sums, plan.merges, queries if gated else None)
+        run(plan.splits, partials, log_sums, geometry.tiles(platform, len(plan.merges), plan.is_long))
+        merge_splits(out, partials, log_sums, plan, queries if gated else None)
     return out
 
 
 def merge_splits(
-    out: Tensor, partials: Tensor, log_sums: Tensor, merges: Tensor, gated_queries: Tensor | None = None
+    out: Tensor, partials: Tensor, log_sums: Tensor, plan: AttentionPlan, gated_queries: Tensor | None = None
 ) -> None:
     """Joins `partials` [splits, heads, D] into `out` [tokens, heads, D], weighing each by 2 ** `log_sums`."""
-    _, heads, width = out.shape
+    (_, heads, width), merges = out.shape, plan.merges
     block_d = triton.next_power_of_2(width)
     splits, columns, warps = (256, 16, 4) if len(merges) <= 2 else (4, block_d, 1)
+    tiles = {"BLOCK_S": splits, "BLOCK_D": columns, "num_warps": warps}
+    if not plan.is_long:
+        tiles = tile_table(platform_of(out.device)).get("merge", heads, width, default=tiles)
     launch(
-        _merge, (len(merges), heads, block_d // columns), out, partials, log_sums, gated_queries, merges,
-        QUERY_STRIDE=0 if gated_queries is None else gated_queries.stride(0), HEADS=heads, D=width, BLOCK_S=splits,
-        BLOCK_D=columns, num_warps=warps,
+        _merge, (len(merges), heads, block_d // tiles["BLOCK_D"]), out, partials, log_sums, gated_queries, merges,
+        QUERY_STRIDE=0 if gated_queries is None else gated_queries.stride(0), HEADS=heads, D=width, **tiles,
     )  # fmt: skip
 
 

@@ -17,12 +17,15 @@ from moeray.kernels.platform import Platform
 from moeray.kernels.tiles import Tiles, tile_table
 
 PIECE_FIELDS, MERGE_FIELDS = 5, 3
+# A lone token with up to this many keys has tiles of its own. Small ones leave room for the next kernels to start.
+SHORT_KEYS = 2048
 
 
 class AttentionPlan(NamedTuple):
     tiles: Tensor
     splits: Tensor
     merges: Tensor
+    is_long: bool = True  # as in `PlanSize`
 
 
 class PlanSize(NamedTuple):
@@ -31,6 +34,7 @@ class PlanSize(NamedTuple):
     tokens: int
     singles: int  # sequences with one new token
     chunks: int  # sequences with more
+    is_long: bool = True  # false only for one token, with at most `SHORT_KEYS`
 
 
 class Geometry(NamedTuple):
@@ -52,7 +56,7 @@ class Geometry(NamedTuple):
         shapes_fit = self.width in (64, 128, 256) and self.page_size >= 64 and self.dtype.itemsize == 2
         return platform.capability == 90 and shapes_fit and not platform.deterministic
 
-    def tiles(self, platform: Platform, singles: int = 0) -> Tiles:
+    def tiles(self, platform: Platform, singles: int = 0, is_long: bool = True) -> Tiles:
         """For chunks; or, given their number, for single tokens, with the `programs_each` processor should get."""
         rows, stages = triton.next_power_of_2(self.group), 3 if self.dtype.itemsize == 2 or self.width <= 64 else 1
         tiles = {"BLOCK_N": min(self.page_size, 64 if self.width <= 128 else 32), "num_warps": 4, "num_stages": stages}
@@ -66,7 +70,8 @@ class Geometry(NamedTuple):
         if self.narrow:  # widening makes a block's work longer than its load, so more programs beat more stages
             programs = 4 if self.width <= 128 else 3
             default |= {"BLOCK_N": min(self.page_size, 64), "num_stages": stages, "programs_each": programs}
-        return tile_table(platform).get("split_attention", *case, "few" if singles <= 8 else "many", default=default)
+        tiles = tile_table(platform).get("split_attention", *case, "few" if singles <= 8 else "many", default=default)
+        return tiles if is_long else tile_table(platform).get("split_attention", *case, "short", default=tiles)
 
 
 def plan_attention(
@@ -100,7 +105,7 @@ def _splits(
 ) -> tuple[np.ndarray, np.ndarray]:
     if not size.singles:
         return np.zeros((0, PIECE_FIELDS), np.int32), np.zeros((0, MERGE_FIELDS), np.int32)
-    tiles = geometry.tiles(platform, size.singles)
+    tiles = geometry.tiles(platform, size.singles, size.is_long)
     keys, wanted = tiles["BLOCK_N"], max(tiles["programs_each"] * platform.processors // geometry.kv_heads, 1)
     order = np.argsort(-lengths)
     tokens, rows, lengths = tokens[order], rows[order], lengths[order]

@@ -52,7 +52,7 @@ def set_stops_reference(positions: Tensor, plan: AttentionPlan) -> None:
 def set_stops(positions: Tensor, plan: AttentionPlan) -> None:
     """Makes a plan reach the keys up to `positions`, which are no lower than those that it was made for."""
     merges, tiles = len(plan.merges), len(plan.tiles)
-    parts = (part if len(part) else None for part in plan)
+    parts = (part if len(part) else None for part in (plan.tiles, plan.splits, plan.merges))
     launch(_set_stops, (triton.cdiv(max(merges, tiles), BLOCK),), positions, *parts, tiles, merges, BLOCK=BLOCK)
 
 

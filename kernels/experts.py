@@ -28,6 +28,7 @@ def run_experts_reference(
     down: Matrix,
     load: float | None = None,
     limit: float = 0.0,
+    ahead: Matrix | None = None,
 ) -> Tensor:
     chosen, slots = experts.flatten().sort(stable=True)
     loads = Counter(chosen.tolist())
@@ -59,15 +60,16 @@ def run_experts(
     down: Matrix,
     load: float | None = None,
     limit: float = 0.0,
+    ahead: Matrix | None = None,
 ) -> Tensor:
     """For each token of x [tokens, H], the sum of weight * down[e] (silu(gate[e] x) * up[e] x) over its experts e.
 
     `experts` and `weights` are [tokens, top_k], and expert -1 adds nothing. `gate_up` is [E, 2 * I, H] with the gate
     first, and `down` is [E, H, I]. `load` is an expert's mean number of tokens, for when many choices are -1.
-    For `limit`, see `swiglu`.
+    For `limit`, see `swiglu`. `ahead` is the next product's matrix, and changes no result.
     """
     if len(x) <= UNSORTED_TOKENS and not platform_of(x.device).deterministic:
-        hidden = matvec(x, gate_up, is_gated=True, limit=limit, experts=experts)
+        hidden = matvec(x, gate_up, is_gated=True, limit=limit, experts=experts, ahead=ahead)
         if down.code and down.values[0].nbytes > LARGE_EXPERT:
             return mix(matvec(hidden, down, experts=experts.view(-1, 1)), experts, weights)
         return mix_matvec(hidden, down, experts, weights)

@@ -74,7 +74,7 @@ def attend_latents(
                 _attend_latent_splits, (len(plan.splits), triton.cdiv(heads, ROWS.value)), partials, log_sums, absorbed,
                 queries, plan.splits, *keys, **sizes,
             )  # fmt: skip
-        merge_splits(absorbed, partials, log_sums, plan.merges)
+        merge_splits(absorbed, partials, log_sums, plan)
         by_head(absorbed, up[:, own:], out, plan.merges)
         del absorbed  # the expansion may need its room
     if len(plan.tiles):

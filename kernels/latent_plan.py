@@ -31,7 +31,7 @@ class LatentGeometry(Geometry):
     def group(self) -> int:
         return 1
 
-    def tiles(self, platform: Platform, singles: int = 0) -> Tiles:
+    def tiles(self, platform: Platform, singles: int = 0, is_long: bool = True) -> Tiles:
         # A processor holds one program. With a few more programs than processors, 150 streams took 27% longer.
         programs_each = 4 if 1 < singles * self.kv_heads / platform.processors < 1.5 else 1
         return {"BLOCK_M": TILE_TOKENS, "BLOCK_N": min(self.page_size, 64), "programs_each": programs_each}

@@ -71,6 +71,8 @@ def _multiply(
     shape = len(x) if order is None else len(order.slots), outputs
     block_m = rows_in_tile(len(x), matrix) if order is None else order.block_size
     tiles = dict(_tiles(matrix, block_m, is_gated))
+    if matrix.code and x.itemsize == 4:  # packed tiles are sized for inputs of 16 bits
+        tiles["num_stages"] = 2
     block_n, block_k, programs_each = tiles["BLOCK_N"], tiles["BLOCK_K"], tiles.pop("programs_each")
     splits = tiles.setdefault("SPLITS", 1)
     out = x.new_empty(splits, *shape, dtype=dtype if splits == 1 else torch.float32)

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moeray.kernels.activation import gated
-from moeray.kernels.launch import launch, release_next, wait_for_inputs
+from moeray.kernels.launch import launch, prefetch, release_next, wait_for_inputs
 from moeray.kernels.matrix import Matrix
 from moeray.kernels.norm import Norm, add_branch
 from moeray.kernels.platform import platform_of
@@ -30,6 +30,7 @@ from moeray.kernels.unpacking import (
 
 # Columns that a thread holds together. Weights and inputs of any type then share a layout, and no barrier is needed.
 RUN = tl.constexpr(8)
+ASKERS = tl.constexpr(128)  # the programs that prefetch: few enough to be among those that start early, and wait
 
 
 def matvec(
@@ -41,11 +42,13 @@ def matvec(
     dtype: torch.dtype | None = None,
     experts: Tensor | None = None,
     norming: tuple[Tensor, Norm, Tensor, Tensor] | None = None,
+    ahead: Matrix | None = None,
 ) -> Tensor:
     """Each token of x [tokens, K] times `matrix`, or times each of its `experts` [tokens, top_k].
 
     With `norming` = (residual, norm, normed, summed), the one token first goes through `add_norm`, whose results are
-    written to the last two.
+    written to the last two. The memory bus is idle until `experts` are chosen, so meanwhile the start of `ahead` is
+    brought to the L2 cache.
     """
     rows, columns = matrix.shape[-2:]
     outputs = rows // 2 if is_gated else rows
@@ -53,10 +56,11 @@ def matvec(
     out = x.new_empty(len(x) * top_k, outputs, dtype=dtype)
     residual, norm, normed, summed = norming or (None, (None, 0.0, 0.0), None, None)
     tiles = _tiles("matvec", matrix, outputs, top_k, rows_each=2 if is_gated else 1)
+    asked = 0 if ahead is None or len(x) > 1 else _bytes_asked(ahead)
     launch(
         _matvec, (triton.cdiv(outputs, tiles["BLOCK_N"]), len(out)), out, x, *matrix, experts, residual, *norm, normed,
-        summed, N=outputs, K=columns, SCALE_N=matrix.block[0], SCALE_K=matrix.block[1], TOP_K=top_k, GATED=is_gated,
-        LIMIT=limit, **tiles,
+        summed, ahead.values.view(torch.uint8) if ahead and asked else None, ASKED=asked, N=outputs, K=columns,
+        SCALE_N=matrix.block[0], SCALE_K=matrix.block[1], TOP_K=top_k, GATED=is_gated, LIMIT=limit, **tiles,
     )  # fmt: skip
     return out
 
@@ -73,6 +77,13 @@ def mix_matvec(hidden: Tensor, matrix: Matrix, experts: Tensor, weights: Tensor)
         BLOCK_E=block_e, **tiles,
     )  # fmt: skip
     return out
+
+
+def _bytes_asked(ahead: Matrix) -> int:
+    """By each asker. Too many would delay the router."""
+    table, shape = tile_table(platform_of(ahead.values.device)), "x".join(map(str, ahead.shape))
+    eighths = table.get("ahead", ahead.kind, shape, default={"eighths": 0})["eighths"]
+    return ahead.values.nbytes * eighths // 8 // ASKERS.value // 16 * 16
 
 
 def _tiles(name: str, matrix: Matrix, outputs: int, copies: int, rows_each: int, side_by_side: int = 1) -> Tiles:
@@ -209,9 +220,9 @@ def _growth(factors: tl.tensor, row: tl.tensor, wanted: tl.tensor, CODE: tl.cons
 def _matvec(
     out: tl.tensor, x: tl.tensor, values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, factors: tl.tensor,
     CODE: tl.constexpr, experts: tl.tensor, residual: tl.tensor, gains: tl.tensor, eps: float, branch_scale: float,
-    normed: tl.tensor, summed: tl.tensor, N: tl.constexpr, K: tl.constexpr, SCALE_N: tl.constexpr,
-    SCALE_K: tl.constexpr, TOP_K: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, TENSOR: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
+    normed: tl.tensor, summed: tl.tensor, ahead: tl.tensor, ASKED: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    SCALE_N: tl.constexpr, SCALE_K: tl.constexpr, TOP_K: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr,
+    TENSOR: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     EACH: tl.constexpr = codes_in_word(CODE)
     FORM: tl.constexpr = factors is not None, zeros is not None, x.dtype.element_ty, TENSOR
@@ -219,6 +230,11 @@ def _matvec(
     first = tl.program_id(0) * BLOCK_N
     output = first + tl.arange(0, BLOCK_N)
     wanted = (output < N)[:, None] | (N % BLOCK_N == 0)
+    if ASKED:
+        asker = slot * tl.num_programs(0) + tl.program_id(0)
+        if asker < ASKERS:
+            offset = 8192 * tl.arange(0, BLOCK_K // _run(CODE))  # one for each thread, or several would ask for it
+            prefetch(ahead + asker * ASKED + offset, tl.minimum(ASKED - offset, 8192), OVERLAP)
     if experts is not None:
         wait_for_inputs(OVERLAP)
         release_next(OVERLAP)  # after the wait, so that `_mix_matvec` may read the routing at once

@@ -22,7 +22,7 @@ def ladder(limit: int, stride: int) -> list[int]:
 
 def graph_sizes(max_singles: int, max_tokens: int) -> list[PlanSize]:
     """In order of preference: steps of streams' tokens alone, then mixed ones."""
-    singles = [PlanSize(size, size, 0) for size in ladder(max_singles, 32)]
+    singles = [PlanSize(1, 1, 0, is_long=False), *(PlanSize(size, size, 0) for size in ladder(max_singles, 32))]
     mixed = [size for size in ladder(min(max_tokens, MOST_TOKENS), 128) if size >= 16]
     return singles + [PlanSize(size, min(size, max_singles), min(size // 2, MOST_CHUNKS)) for size in mixed]
 

@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from moeray.kernels.attention import attend, attend_reference
-from moeray.kernels.attention_plan import AttentionPlan, Geometry, PlanSize, enumerate_runs, plan_attention
+from moeray.kernels.attention_plan import SHORT_KEYS, AttentionPlan, Geometry, PlanSize, enumerate_runs, plan_attention
 from moeray.kernels.kv_quantize import KV_DTYPES, narrow_reference, widen_reference
-from moeray.kernels.platform import platform_of
+from moeray.kernels.platform import Platform, platform_of
+from moeray.kernels.tiles import TileTable, table_path, tile_table
 from tests.devices import DEVICE, HALF, assert_close, needs_gpu
 
 # (new tokens, length with them) for each sequence
@@ -19,12 +20,13 @@ STEPS = {
 }
 
 
-def check(sequences, geometry, spare, gated=False):
+def check(sequences, geometry, spare, gated=False, is_long=True):
     counts, lengths = np.array(sequences).T
     rows, pages_each = np.arange(len(counts))[::-1], -(-lengths.max() // geometry.page_size)
     singles, tokens = int((counts == 1).sum()), int(counts.sum())
-    size = PlanSize(tokens + spare, singles + spare, len(counts) - singles + spare)
-    plan = AttentionPlan(*map(torch.tensor, plan_attention(rows, counts, lengths, size, geometry, platform_of(DEVICE))))
+    size = PlanSize(tokens + spare, singles + spare, len(counts) - singles + spare, is_long)
+    arrays = plan_attention(rows, counts, lengths, size, geometry, platform_of(DEVICE))
+    plan = AttentionPlan(*map(torch.tensor, arrays), is_long)
     owner, index = enumerate_runs(counts)
     token_rows = torch.tensor([*rows[owner], *[0] * spare])
     positions = torch.tensor([*((lengths - counts)[owner] + index), *[-1] * spare])
@@ -52,6 +54,16 @@ def check(sequences, geometry, spare, gated=False):
 @pytest.mark.parametrize(("shape", "spare"), [((16, 2, 128, 64), 0), ((3, 1, 80, 16), 3)])
 def test_attention_matches_its_reference(dtype, step, shape, spare):
     check(STEPS[step], Geometry(*shape, dtype), spare)
+
+
+@pytest.mark.parametrize("length", [1, 33, SHORT_KEYS])
+def test_a_short_step_is_right_with_the_tiles_tuned_for_it(length, monkeypatch):
+    tuned = TileTable(table_path(Platform(DEVICE, "NVIDIA H100 80GB HBM3", True))).tuned
+    table, tiles = tile_table(platform_of(DEVICE)), tuned["split_attention 32 4 128 64 bfloat16 short"]
+    monkeypatch.setattr(table, "tuned", tuned | {"split_attention 32 4 128 64 float16 short": tiles})
+    geometry = Geometry(32, 4, 128, 64, HALF)
+    assert geometry.tiles(platform_of(DEVICE), 1, is_long=False) != geometry.tiles(platform_of(DEVICE), 1)
+    check([(1, length)], geometry, spare=0, is_long=False)
 
 
 def test_a_gate_multiplies_the_output_of_wide_heads(dtype):

@@ -1,6 +1,5 @@
 """Grouped-query attention, cut across ranks by head."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -33,10 +32,11 @@ class AttentionFeed(Feed):
 
     def arrays(self, work: Work, size: PlanSize) -> Sequence[np.ndarray]:
         work = work.split_drafts()
-        return plan_attention(work.rows, work.counts, work.lengths, size, self.geometry, self.kv.platform)
+        plan = plan_attention(work.rows, work.counts, work.lengths, size, self.geometry, self.kv.platform)
+        return *plan, np.zeros(int(size.is_long), np.int32)  # the host sees an array's shape, but not its numbers
 
     def read(self, tensors: Iterator[Tensor]) -> AttentionPlan:
-        return AttentionPlan(*itertools.islice(tensors, len(AttentionPlan._fields)))
+        return AttentionPlan(next(tensors), next(tensors), next(tensors), is_long=len(next(tensors)) > 0)
 
     def correct(self, value: AttentionPlan, positions: Tensor) -> None:
         set_stops(positions, value)
@@ -79,6 +79,8 @@ class Attention:
         if gated:
             inputs[0] = ("q_proj", 2 * query_size, range(2 * queries.start, 2 * queries.stop))
         self.qkv = weights.matrix([Piece.of(f"{name}.{part}", (size, hidden), own) for part, size, own in inputs])
+        if shard.mixtures:
+            shard.mixtures[-1].ahead = self.qkv
         self.out = weights.matrix([Piece.of(f"{name}.o_proj", (hidden, query_size), columns=queries)])
 
         self.qkv_bias = self.out_bias = self.head_norm = None

@@ -9,6 +9,7 @@ from moeray.errors import StartupError
 from moeray.kernels.dispatch import Format
 from moeray.kernels.experts import run_experts
 from moeray.kernels.linear import linear, norm_linear
+from moeray.kernels.matrix import Matrix
 from moeray.kernels.norm import Norm
 from moeray.kernels.routing import SOFTMAX, Always, Scoring, route
 from moeray.workers.batch import Batch
@@ -75,7 +76,12 @@ class MoE:
         self.gate_up, self.down = (weights.stack(part, own, room) for part in zip(*routed, *always, strict=True))
         self.router = weights.matrix([Piece.of(router, (experts, hidden)), *gate_rows], quantizable=False)
         self.format = Format(hidden, top_k, weights.dtype, self.gate_up.fp8_group)
+        self.ahead: Matrix | None = None  # the next layer's first matrix, which that layer puts here
         shard.mixtures.append(self)
+
+    @property
+    def variant(self) -> bool:
+        return self.ahead is None
 
     def __call__(self, branch: Tensor, residual: Tensor, norm: Norm, batch: Batch) -> tuple[Tensor, Tensor]:
         logits, x, residual = norm_linear(branch, residual, norm, self.router, dtype=torch.float32)
@@ -90,7 +96,7 @@ class MoE:
         )
         if self.dispatches:
             return self._dispatch(x, experts, weights, batch)
-        out = run_experts(x, experts, weights, self.gate_up, self.down, limit=self.limit)
+        out = run_experts(x, experts, weights, self.gate_up, self.down, limit=self.limit, ahead=self.ahead)
         return self.mesh.tensor.all_reduce(out.add_(self.shared(x)) if self.shared else out)
 
     def _dispatch(self, x: Tensor, experts: Tensor, weights: Tensor, batch: Batch) -> Tensor:
