@@ -91,10 +91,10 @@ def test_programs_that_share_a_multiprocessor_do_not_spoil_their_weights(form):
 @pytest.mark.parametrize(
     ("form", "hidden", "inner", "top_k"), [("int4", 2048, 768, 8), ("mxfp4", 4096, 2048, 6), ("mxfp4", 5120, 2304, 6)]
 )
-def test_real_shapes_match_the_references(form, hidden, inner, top_k):
+@pytest.mark.parametrize("tokens", [1, 2, 8, 64, 1000])
+def test_real_shapes_match_the_references(form, hidden, inner, top_k, tokens):
     gate_up, down = random_matrix(form, 10, 2 * inner, hidden), random_matrix(form, 10, hidden, inner)
-    for tokens in 1, 2, 8, 64, 1000:
-        x, experts = torch.randn(tokens, hidden, dtype=HALF), torch.rand(tokens, 10).topk(top_k).indices.int()
-        arguments = x, experts, torch.rand(tokens, top_k), gate_up, down
-        assert_close(run_experts(*arguments), run_experts_reference(*arguments))
-        assert_close(linear(x, gate_up.of_expert(0)), linear_reference(x, gate_up.of_expert(0)))
+    x, experts = torch.randn(tokens, hidden, dtype=HALF), torch.rand(tokens, 10).topk(top_k).indices.int()
+    arguments = x, experts, torch.rand(tokens, top_k), gate_up, down
+    assert_close(run_experts(*arguments), run_experts_reference(*arguments))
+    assert_close(linear(x, gate_up.of_expert(0)), linear_reference(x, gate_up.of_expert(0)))
