@@ -86,8 +86,10 @@ class Fetches:
     def awaits(self, sequence: Sequence, running: int) -> bool:
         """Starts a fetch if that beats computing, and there is room."""
         if sequence not in self.awaited and (self.spills or self.can_ask(sequence)):
-            known, prefix = self.cache.find(sequence).tokens, self.on_host(sequence)
-            enough = known + self._least
+            known = self.cache.find(sequence).tokens
+            if (enough := known + self._least) > len(sequence.tokens):
+                return False
+            prefix = self.on_host(sequence)
             if not (loading := prefix.tokens >= enough) and self.can_ask(sequence):
                 prefix = self.prefix(list(sequence.reusable_keys()))
             if prefix.tokens >= enough and (fetch := self._claim(sequence, prefix, known, running, loading)):

@@ -94,6 +94,8 @@ class Groups:
                 group.enqueue(Sequence(NOBODY, replace(submit, id=next(self._probes)), self._capacity.page_size))
 
     def _choose(self, sequence: Sequence) -> Scheduler:
+        if len(self.groups) == 1:
+            return self.groups[0]
         first = next(sequence.reusable_keys(), b"")  # few groups have even this page, and that is quick to see
 
         def cost(group: Scheduler) -> int:

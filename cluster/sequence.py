@@ -1,6 +1,7 @@
 """What the scheduler remembers about a sequence."""
 
 import functools
+import itertools
 import time
 from array import array
 from collections.abc import Iterator
@@ -51,14 +52,16 @@ class Sequence:
             start = (len(self._keys) - 1) * self._page_size
             stop = start + self._page_size
             # All media have the same token. One's digest enters the chain in the page where it starts.
-            media = b"".join(own.digest for own in self.media if start <= own.start < stop)
+            media = b"".join(own.digest for own in self.media if start <= own.start < stop) if self.media else b""
             self._keys.append(page_key(self._keys[-1], self.tokens[start:stop], media))
         return self._keys[page + 1]
 
     def reusable_keys(self) -> Iterator[bytes]:
         """Keys of the pages that it need not compute: none with a token whose logits it still needs."""
         skippable = len(self.tokens) - 1 if self.prompt_logprobs is None else len(self.prompt_logprobs)
-        return map(self.key, range(skippable // self._page_size))
+        pages = skippable // self._page_size
+        hashed = self._keys[1 : pages + 1]
+        return itertools.chain(hashed, map(self.key, range(len(hashed), pages)))
 
     def cost(self, start: int, stop: int) -> int:
         """Of computing those tokens, in a step's budget. Media count whole: a vision tower cannot encode a part."""
