@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from moeray.workers import checkpoint, loading
 from moeray.workers.collectives.group import Alone
 from moeray.workers.quantized.formats import WHOLE, Format, Rounded
 from moeray.workers.quantized.repacking import bands
+from moeray.workers.quantized.schemes import Rule
 from moeray.workers.startup import Startup
 from moeray.workers.stored import DTYPES, Stored
 
@@ -48,7 +49,7 @@ def export(config: EngineConfig, folder: Path, report: Callable[[Progress], None
             shutil.copyfile(path, folder / path.name)
     matrices = [key for key in written if key.endswith(".weight") and (key not in stored or stored[key].shape[1:])]
     ignored = {key.removesuffix(".weight") for key in matrices if f"{key}_scale" not in written} | {"lm_head"}
-    settings = _settings(next(iter(formats.values())), sorted(ignored))
+    settings = _settings([rule for rule in weights.scheme.rules if rule.format in formats.values()], sorted(ignored))
     fields = json.loads((source / "config.json").read_bytes()) | {"quantization_config": settings}
     (folder / "config.json").write_text(json.dumps(fields, indent=2) + "\n")
     return [name for name in formats if len(stored[f"{name}.weight"].shape) > 2 and not FUSED.fullmatch(name)]
@@ -121,20 +122,23 @@ def _write_files(groups: Iterator[dict[str, Tensor]], folder: Path) -> set[str]:
     return set(places)
 
 
-def _settings(format: Format, ignored: list[str]) -> dict[str, Any]:
-    is_float, group = format.code == "fp8", format.block[1]
-    layout = "float-quantized" if is_float else "pack-quantized"
-    kind = {"num_bits": BITS[format.code], "type": "float" if is_float else "int", "symmetric": True}
-    scheme = {
-        "targets": ["Linear"],
-        "format": layout,
-        "weights": kind | ({"strategy": "channel"} if group == WHOLE else {"strategy": "group", "group_size": group}),
-        "input_activations": kind | {"strategy": "token", "dynamic": True} if is_float else None,
-    }
+def _settings(rules: list[Rule], ignored: list[str]) -> dict[str, Any]:
+    groups = [_group(*rule) for rule in rules]
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
-        "format": layout,
-        "config_groups": {"group_0": scheme},
+        "format": groups[0]["format"] if len(groups) == 1 else "mixed-precision",
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": ignored,
+    }
+
+
+def _group(format: Format, targets: Sequence[str]) -> dict[str, Any]:
+    is_float, width = format.code == "fp8", format.block[1]
+    kind = {"num_bits": BITS[format.code], "type": "float" if is_float else "int", "symmetric": True}
+    return {
+        "targets": list(targets),
+        "format": "float-quantized" if is_float else "pack-quantized",
+        "weights": kind | ({"strategy": "channel"} if width == WHOLE else {"strategy": "group", "group_size": width}),
+        "input_activations": kind | {"strategy": "token", "dynamic": True} if is_float else None,
     }

@@ -10,10 +10,10 @@ from moeray.kernels.codes import Code
 from moeray.workers.quantized.formats import AWQ, GPTQ, NVFP4, WHOLE, Bytes, Format, Rounded, Words
 from moeray.workers.stored import Stored, trimmed
 
-ROUNDINGS = {"fp8": Rounded("fp8", (1, WHOLE)), "int8": Rounded("int8", (1, WHOLE)), "int4": Rounded("int4", (1, 128))}
 INTEGERS: dict[int, Code] = {4: "int4", 8: "int8"}
 IGNORE_LISTS = ("ignore", "modules_to_not_convert", "ignored_layers", "exclude_modules")
 EVERYTHING = ("Linear",)
+ATTENTION = (r"re:.*self_attn\.\w*_proj\w*$",)
 
 Settings = dict[str, Any]
 
@@ -23,8 +23,19 @@ class Rule(NamedTuple):
     targets: Sequence[str] = EVERYTHING
 
 
+# A matrix takes the first rule that names it. In FP8, attention's 6% of Granite's weights caused 60% of the KL.
+ROUNDINGS = {
+    "fp8": [Rule(Rounded("int8", (1, 128)), ATTENTION), Rule(Rounded("fp8", (1, WHOLE)))],
+    "int8": [Rule(Rounded("int8", (1, WHOLE)))],
+    "int4": [Rule(Rounded("int4", (1, 128)))],
+}
+
+
 class Scheme(NamedTuple):
-    """What a checkpoint stores decides a matrix's format. Targets and `ignored` stand in while nothing is stored."""
+    """What a checkpoint stores decides a matrix's format. Targets and `ignored` stand in while nothing is stored.
+
+    A matrix that is rounded as it loads goes by the targets too.
+    """
 
     rules: Sequence[Rule] = ()
     ignored: Sequence[str] = ()
@@ -36,8 +47,9 @@ class Scheme(NamedTuple):
             fitting = (format for format, targets in rules if _is_among(name, targets) and format.suits(columns))
             return next(fitting, None)
         misshapen = None  # chosen if no other fits, so that loading names the tensor that is wrong
-        for format in sorted((rule.format for rule in self.rules), key=lambda format: not format.has_zeros):
-            if f"{name}.{format.scales}" in stored and (not isinstance(format, Rounded) or format.suits(columns)):
+        for format, targets in sorted(self.rules, key=lambda rule: not rule.format.has_zeros):
+            may_be = not isinstance(format, Rounded) or (format.suits(columns) and _is_among(name, targets))
+            if may_be and f"{name}.{format.scales}" in stored:
                 due = {f"{name}.{part}": (*stack, *size) for part, size in format.shapes(rows, columns).items()}
                 fits = all(key in stored and trimmed(stored[key].shape) == trimmed(size) for key, size in due.items())
                 if fits and stored[f"{name}.{format.codes}"].dtype in format.types:
@@ -60,7 +72,7 @@ def scheme_of(fields: Mapping[str, Any], quantization: str | None) -> Scheme:
     """`fields` are those of config.json."""
     settings = fields.get("quantization_config") or (fields.get("text_config") or {}).get("quantization_config")
     if not settings:
-        return Scheme([Rule(ROUNDINGS[quantization])] if quantization else [])
+        return Scheme(ROUNDINGS[quantization] if quantization else [])
     try:
         method = settings.get("quant_method")
         if quantization and quantization != method:
