@@ -49,6 +49,7 @@ class Pool:
         self.context = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")  # CUDA survives no fork
         self.context.set_forkserver_preload([__name__])
         self.processes, self.pipes = [], []
+        self.stores = []  # a rank may drop its handle much later, and aborts if the path then leads to another file
         self.grow(size)
 
     def grow(self, size):
@@ -62,7 +63,8 @@ class Pool:
     def start(self, function, size, *arguments):
         """Calls `function(pipe, rank, address, *arguments)` on `size` ranks, which can meet at `address`."""
         self.grow(size)
-        self.store, address = rendezvous.open_store("127.0.0.1")
+        store, address = rendezvous.open_store("127.0.0.1")
+        self.stores.append(store)
         for rank, pipe in enumerate(self.pipes[:size]):
             pipe.send((function, rank, address if size > 1 else None, *arguments))
 
@@ -87,6 +89,17 @@ class Pool:
         while len(answers) < size:
             answers.update([self.receive(set(range(size)) - set(answers))])
         return [answers[rank] for rank in range(size)]
+
+    def stop(self, size):
+        """Ends the loops of ranks that serve, and gives the tuples that they return."""
+        for pipe in self.pipes[:size]:
+            pipe.send(None)
+        ends = {}
+        while len(ends) < size:
+            rank, message = self.receive(set(range(size)) - set(ends))
+            if isinstance(message, tuple):
+                ends[rank] = message
+        return [ends[rank] for rank in range(size)]
 
     def close(self):
         for process in self.processes:
@@ -169,14 +182,7 @@ class Engine:
     def __exit__(self, error, *details):
         if error:
             return self.pool.close()
-        for rank in self.ranks:
-            self.pool.pipes[rank].send(None)
-        ends = {}
-        while len(ends) < len(self.ranks):
-            rank, message = self.pool.receive(set(self.ranks) - set(ends))
-            if isinstance(message, tuple):
-                ends[rank] = message
-        self.loads, self.replays, self.waits = zip(*(ends[rank] for rank in self.ranks), strict=True)
+        self.loads, self.replays, self.waits = zip(*self.pool.stop(self.config.ranks), strict=True)
 
     def run(self, submits):
         """Each sequence's updates."""
