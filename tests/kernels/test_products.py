@@ -68,6 +68,15 @@ def test_experts_match_their_reference(tokens, kind):
     )
 
 
+@pytest.mark.parametrize("eighths", [3, 8])
+def test_fetching_the_next_matrix_changes_no_bit(monkeypatch, eighths):
+    gate_up, down, ahead = (random_matrix(shape, HALF, None) for shape in ((2, 176, 144), (2, 144, 88), (300, 144)))
+    arguments = torch.randn(1, 144, dtype=HALF), torch.tensor([[1, 0]]).int(), torch.rand(1, 2), gate_up, down
+    choices = {"ahead": {"eighths": eighths}}
+    monkeypatch.setattr(TileTable, "get", lambda self, name, *case, default: default | choices.get(name, {}))
+    assert torch.equal(run_experts(*arguments, ahead=ahead), run_experts(*arguments))
+
+
 @pytest.mark.parametrize("tokens", [1, 5, *[100, 4096] * ON_GPU])
 def test_fp8_with_a_factor_for_each_row_matches_its_reference(tokens):
     gate_up, down = (
