@@ -26,6 +26,7 @@ from moeray.workers.worker import Worker
 
 ON_GPU = torch.cuda.is_available()
 PATIENCE = 60 if ON_GPU else 300  # seconds
+STARTING_PATIENCE = 300  # a GPU's kernels are compiled then
 KEPT = []  # NCCL's communicators cannot be destroyed while a graph holds them
 
 
@@ -68,9 +69,9 @@ class Pool:
         for rank, pipe in enumerate(self.pipes[:size]):
             pipe.send((function, rank, address if size > 1 else None, *arguments))
 
-    def receive(self, ranks):
+    def receive(self, ranks, patience=PATIENCE):
         """The next (rank, message) from any of `ranks`. A failure ends all processes, as the others may be stuck."""
-        ready = wait([self.pipes[rank] for rank in ranks], PATIENCE)
+        ready = wait([self.pipes[rank] for rank in ranks], patience)
         if not ready:
             for process in self.processes:
                 os.kill(process.pid, signal.SIGUSR1)
@@ -87,7 +88,7 @@ class Pool:
     def gather(self, size):
         answers = {}
         while len(answers) < size:
-            answers.update([self.receive(set(range(size)) - set(answers))])
+            answers.update([self.receive(set(range(size)) - set(answers), STARTING_PATIENCE)])
         return [answers[rank] for rank in range(size)]
 
     def stop(self, size):

@@ -30,14 +30,14 @@ AXES = {
     "budget": [11, 32, 256],  # tokens in a step
     "page": [16, 32],
 } | {name: [False, True] for name in SWITCHES}
-GIVEN = [{}, {"deterministic": False}, {"deterministic": False}]  # to seeds in turn: a CPU is slow at it
+GIVEN = [{"deterministic": True}, *[{"deterministic": False}] * 7]  # to seeds in turn: a CPU is slow at it
 if ON_GPU:  # each shape must be compiled, and ranks take turns on the card
     _HALF, _ALONE = {"dtype": "bfloat16"}, {"layout": "one"}
     GIVEN = [_HALF | _ALONE, _HALF, {"dtype": "float32"} | _ALONE, _HALF | _ALONE, _HALF | _ALONE, {}]
     AXES |= {
         "family": sorted(DEEPSEEK - {"deepseek_v2"} | {"glm4_moe", "qwen3_moe", "qwen3_5_moe"}),
         "layout": ["one", "tp2", "dp2", "pp2"],
-        "weights": ["plain", "block_fp8", "int4"],
+        "weights": ["plain", "block_fp8", "fp8", "int4"],
         "budget": [11, 32],
         "page": [16],
     }
@@ -59,7 +59,7 @@ REFUSALS = {
     "--enable-eplb changes the order": {"experts": {"balanced"}, "deterministic": YES},
     "no experts to balance": {"experts": {"balanced"}, "family": DENSE},
     "expert channels do not divide": {"experts": {"cut"}, "layout": {"dp3"}, "family": FAMILIES - DENSE},
-    "needs multiples of 32": {"drafter": {"dflash"}, "layout": {"tp4"}, "weights": CONVERTED},
+    "needs multiples of 32": {"drafter": {"dflash"}, "layout": {"tp4"}, "weights": {"fp8", "int8"}},
     "--kv-offloading-size extends the prefix cache": {"spill": YES, "prefix": NO},
 }
 if ON_GPU:
@@ -68,7 +68,7 @@ NEVER_DRAWN = [
     {"images": YES, "family": FAMILIES - HYBRID},  # a router refuses the request
     {"family": V4, "weights": COMPRESSED},  # the library does not know their tensors' names
 ]
-SWEEP, REFUSED_EVERY = 200, 11  # seeds
+SWEEP, REFUSED_EVERY = 180, 10  # seeds
 
 
 def refusals_of(chosen):

@@ -1,5 +1,6 @@
 """The real scheduler over real ranks, with spills and with arrivals over time. A seed settles the order of events."""
 
+import contextlib
 from collections import defaultdict, deque, namedtuple
 from unittest import mock
 
@@ -13,6 +14,7 @@ from moeray.workers.layers import context_parallel
 from moeray.workers.layers.v4 import lending
 from tests.cluster.scheduling import force_lengths
 from tests.workers import ranks
+from tests.workers.combinations.thrift import remembering_weights
 
 MOST_TURNS = 5000
 # What a rank did. `fp8_group` is how many values shared a scale in the tokens that it sent to experts, if any did.
@@ -22,7 +24,11 @@ Record = namedtuple("Record", ["rebalances", "replays", "loans", "fp8_group"])
 def _serve(pipe, rank, address, config):
     """Returns its refusal, or at the end its `Record`."""
     lend = mock.Mock(wraps=context_parallel.broadcast)
-    with mock.patch.object(context_parallel, "broadcast", lend), mock.patch.object(lending, "broadcast", lend):
+    with (
+        mock.patch.object(context_parallel, "broadcast", lend),
+        mock.patch.object(lending, "broadcast", lend),
+        contextlib.nullcontext() if config.enable_eplb else remembering_weights({}),
+    ):
         try:
             load, replays, _ = ranks._serve(pipe, rank, address, config)
         except StartupError as refusal:

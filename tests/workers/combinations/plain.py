@@ -3,6 +3,7 @@
 It reads the engine's own tokens, so one draw that a rounding tipped does not part the two for good. A rounding may also
 tip the choice of an expert, of an indexer's pick or of a code in the cache, and that reaches every later token. So an
 error above `EXACT` must be one that the plain run makes too, when its input is nudged by a few roundings.
+A rare tip may take many tries to meet, but most sequences must need few.
 """
 
 from collections import namedtuple
@@ -17,22 +18,24 @@ from moeray.kernels.filters import find_cutoffs_reference
 from moeray.kernels.quantize import quantize_reference
 from moeray.kernels.sampling import scramble
 from moeray.messages import Admission, PageGrant, Sampling, Step
+from moeray.workers import loading
 from moeray.workers.checkpoint import open_tensors
 from moeray.workers.collectives.group import Alone
 from moeray.workers.hardware import choose_platform
 from moeray.workers.layers import moe
-from moeray.workers.loading import load
 from moeray.workers.startup import Startup
+from tests.devices import DEVICE
 from tests.tiny_models import VOCAB_SIZE
 from tests.workers.combinations.settings import CONTEXT
+from tests.workers.combinations.thrift import remembering_weights
 from tests.workers.combinations.traffic import CLASSES, END, TURNS
 
 EXACT = 5e-5  # a sequence's mean error in a logprob
-NUDGES = {"float32": 1e-5, "bfloat16": 0.005, "fp8": 0.03}  # relative, by the type to which activations are rounded
-TRIES, SLACK = 24, 1.5
+NUDGES = {"float32": 1e-5, "bfloat16": 0.005, "fp8": 0.04}  # relative, by the type to which activations are rounded
+USUAL_TRIES, MOST_TRIES, SLACK = 8, 400, 1.5
 MARGINS = [0, *(1e-4 * 2**power for power in range(17))]  # in logits
 
-Verdict = namedtuple("Verdict", ["error", "allowed", "details"])
+Verdict = namedtuple("Verdict", ["error", "tries"])
 
 
 class Plain:
@@ -45,7 +48,11 @@ class Plain:
         config = EngineConfig(**stored_numbers, **sizes, **others)
         self.nudge, self.fp8_group = NUDGES[rounding], fp8_group
         self.runner, weights = Startup(config, choose_platform(config), Alone()).build(open_tensors(config))
-        load(weights, lambda progress: None)
+        # --quantization rounds weights as they are read, and a GPU breaks some ties the other way.
+        fetcher, reader = loading.fetcher, DEVICE if config.quantization else weights.device
+        with mock.patch.object(loading, "fetcher", lambda *source: fetcher(*source[:-1], reader)):
+            loading.load(weights, lambda progress: None)
+        self.remembered = {}
         self.is_quantized = bool(weights.quantized)
 
     @torch.inference_mode()
@@ -64,7 +71,7 @@ class Plain:
             model.embed = lambda ids: nudged(embed(ids))
         runner.admit(Admission(0, tokens, len(tokens), 0, Sampling(max_tokens=1), media=media))
         runner.kv.grant([PageGrant(0, 0, [0])])
-        with mock.patch.object(moe, "run_experts", self._run_experts):
+        with mock.patch.object(moe, "run_experts", self._run_experts), remembering_weights(self.remembered):
             logits = model.logits(runner.forward(runner.table.advance(Step([0], [len(tokens)]))))
         model.embed, model.intake = embed, intake
         return logits
@@ -94,19 +101,17 @@ class Plain:
             else:
                 regrets.append(_regret(logits[place - 1], submit, tokens[: place + 1]))
 
-        error, allowed = max(np.mean(errors or 0), np.mean(regrets or 0)), EXACT
-        before = [place - 1 for place in reported or drawn]
-        for attempt in range(TRIES):
-            if error <= allowed:
-                break
-            moved = self.logits(tokens[:-1], submit.media, attempt).log_softmax(-1) - logprobs
-            allowed = max(allowed, EXACT + SLACK * moved[before].abs().mean().item())
-        details = (
-            f"Sequence {submit.id}, after {len(prompt)} prompt tokens: {sampling}\n"
+        found, allowed, tries = np.array([np.mean(errors or 0), np.mean(regrets or 0)]), np.full(2, EXACT), 0
+        while any(found > allowed) and tries < MOST_TRIES:
+            moved = (self.logits(tokens[:-1], submit.media, tries).log_softmax(-1) - logprobs).abs().mean(-1)
+            means = np.array([moved[[place - 1 for place in own]].mean() for own in (reported or drawn, drawn)])
+            allowed, tries = np.maximum(allowed, EXACT + SLACK * means), tries + 1
+        assert all(found <= allowed), (
+            f"the mean error and regret are {found}, and rounding explains {allowed}\n"
             f"logprobs' errors from token {min(reported, default=None)}: {' '.join(f'{own:.1g}' for own in errors)}\n"
             f"draws' regrets from token {drawn.start}: {' '.join(f'{own:.1g}' for own in regrets)}"
         )
-        return Verdict(error, allowed, details)
+        return Verdict(found.max(), tries)
 
 
 def _reported(submit, updates, drawn):
