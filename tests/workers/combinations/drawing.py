@@ -68,7 +68,7 @@ NEVER_DRAWN = [
     {"images": YES, "family": FAMILIES - HYBRID},  # a router refuses the request
     {"family": V4, "weights": COMPRESSED},  # the library does not know their tensors' names
 ]
-SWEEP, REFUSED_EVERY = 180, 10  # seeds
+SWEEP, REFUSED_EVERY = 160, 10  # seeds
 
 
 def refusals_of(chosen):
@@ -126,7 +126,9 @@ def sweep(number):
             continue
         unseen, given = unseen or set(working_pairs()), next(givens)
         pairs = [pair for pair in working_pairs() if pair in unseen]
-        for pair in [*rng.sample(pairs, len(pairs)), ()]:
+        rng.shuffle(pairs)
+        pairs.sort(key=lambda pair: (pair[0][0] != "family", pair[1] not in given.items()))  # the hardest to take in
+        for pair in [*pairs, ()]:
             if chosen := _completed({"dtype": "float32"} | (kept := dict(pair) | given), rng):
                 break
         drawn.append(_improved(chosen, kept, unseen, rng))

@@ -1,6 +1,6 @@
 """Features work together, or are refused at start by name. Run it with -s to see each combination and its errors.
 
-The slow test takes its seeds from the environment, as in COMBINATION_SEEDS=180:360, or 0:180:4 for every fourth.
+The slow test takes its seeds from the environment, as in COMBINATION_SEEDS=160:320, or 0:160:4 for every fourth.
 """
 
 import math
