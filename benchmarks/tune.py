@@ -52,7 +52,7 @@ def candidates(case: str, current: Tiles) -> list[Tiles]:
     if name == "ahead":
         return list(grid(current, eighths=(0, 1, 2, 3, 4, 6, 8)))
     if name == "merge":
-        return list(grid(current, BLOCK_S=(64, 128, 256), BLOCK_D=(8, 16, 32), num_warps=(1, 2, 4, 8)))
+        return list(grid(current, BLOCK_S=(32, 64, 256), BLOCK_D=(16, 32, 64), num_warps=(1, 2, 4)))
     if rest[-1:] == ["short"]:
         tiles = grid(current, BLOCK_N=(16, 32, 64), num_warps=(1, 2, 4), num_stages=(1, 3), programs_each=(1, 2, 4))
         return [t for t in tiles if t["BLOCK_N"] * t["programs_each"] == 64 and t["BLOCK_N"] <= 32 * t["num_warps"]]

@@ -46,6 +46,7 @@ class Geometry(NamedTuple):
     page_size: int
     dtype: torch.dtype
     narrow: torch.dtype | None = None  # the cache's type, if it has 8 bits
+    beside: str = ""  # the kind of its weights, whose kernels share the processors with a short step's
 
     @property
     def group(self) -> int:
@@ -71,7 +72,9 @@ class Geometry(NamedTuple):
             programs = 4 if self.width <= 128 else 3
             default |= {"BLOCK_N": min(self.page_size, 64), "num_stages": stages, "programs_each": programs}
         tiles = tile_table(platform).get("split_attention", *case, "few" if singles <= 8 else "many", default=default)
-        return tiles if is_long else tile_table(platform).get("split_attention", *case, "short", default=tiles)
+        if is_long:
+            return tiles
+        return tile_table(platform).get("split_attention", *case, self.beside, "short", default=tiles)
 
 
 def plan_attention(

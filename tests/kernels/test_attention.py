@@ -31,7 +31,7 @@ def check(sequences, geometry, spare, gated=False, is_long=True):
     token_rows = torch.tensor([*rows[owner], *[0] * spare])
     positions = torch.tensor([*((lengths - counts)[owner] + index), *[-1] * spare])
 
-    heads, kv_heads, width, page_size, dtype, narrow = geometry
+    heads, kv_heads, width, page_size, dtype, narrow, _ = geometry
     cache = torch.randn(len(rows) * pages_each, 2, kv_heads, page_size, width, dtype=dtype)
     page_table = torch.randperm(len(cache), dtype=torch.int32).view(len(rows), -1)
     scales, exact = None, cache.float()
@@ -56,12 +56,12 @@ def test_attention_matches_its_reference(dtype, step, shape, spare):
     check(STEPS[step], Geometry(*shape, dtype), spare)
 
 
-@pytest.mark.parametrize("length", [1, 33, SHORT_KEYS])
-def test_a_short_step_is_right_with_the_tiles_tuned_for_it(length, monkeypatch):
+@pytest.mark.parametrize(("length", "beside"), [(1, "bfloat16"), (SHORT_KEYS, "bfloat16"), (65, "int4")])
+def test_a_short_step_is_right_with_the_tiles_tuned_for_it(length, beside, monkeypatch):
     tuned = TileTable(table_path(Platform(DEVICE, "NVIDIA H100 80GB HBM3", True))).tuned
-    table, tiles = tile_table(platform_of(DEVICE)), tuned["split_attention 32 4 128 64 bfloat16 short"]
-    monkeypatch.setattr(table, "tuned", tuned | {"split_attention 32 4 128 64 float16 short": tiles})
-    geometry = Geometry(32, 4, 128, 64, HALF)
+    in_float16 = {case.replace("64 bfloat16", "64 float16"): tiles for case, tiles in tuned.items()}
+    monkeypatch.setattr(tile_table(platform_of(DEVICE)), "tuned", tuned | in_float16)
+    geometry = Geometry(32, 4, 128, 64, HALF, beside=beside)
     assert geometry.tiles(platform_of(DEVICE), 1, is_long=False) != geometry.tiles(platform_of(DEVICE), 1)
     check([(1, length)], geometry, spare=0, is_long=False)
 

@@ -66,11 +66,10 @@ class Attention:
         heads = shard.share(config.num_attention_heads, "attention heads")
         kv_heads = shard.share(config.num_key_value_heads, "key-value heads", replicable=True)
         self.group, self.angles, self.scale, self.gated = shard.group, angles, scale or width**-0.5, gated
-        narrow, vectors = narrow_dtype(shard), (2, len(kv_heads), shard.kv.page_size)
-        self.geometry = Geometry(len(heads), len(kv_heads), width, shard.kv.page_size, weights.dtype, narrow)
+        narrow, page_size = narrow_dtype(shard), shard.kv.page_size
+        vectors = 2, len(kv_heads), page_size
         self.cache = shard.kv.declare_pages((*vectors, width), narrow or weights.dtype)
         self.scales = shard.kv.declare_pages(vectors, SCALE_DTYPE) if narrow else None
-        self.plan = shard.feed(AttentionFeed(shard.kv, self.geometry))
         shard.costs.query_width += len(heads) * width
 
         queries, keys = (range(own.start * width, own.stop * width) for own in (heads, kv_heads))
@@ -82,6 +81,8 @@ class Attention:
         if shard.mixtures:
             shard.mixtures[-1].ahead = self.qkv
         self.out = weights.matrix([Piece.of(f"{name}.o_proj", (hidden, query_size), columns=queries)])
+        self.geometry = Geometry(len(heads), len(kv_heads), width, page_size, weights.dtype, narrow, self.out.kind)
+        self.plan = shard.feed(AttentionFeed(shard.kv, self.geometry))
 
         self.qkv_bias = self.out_bias = self.head_norm = None
         all_biased = qkv_bias is None and getattr(config, "attention_bias", False)
