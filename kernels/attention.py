@@ -68,7 +68,8 @@ def attend(
     the result. An 8-bit cache has `scales` [pages, 2, kv_heads, page_size].
     """
     (tokens, heads, query_width), (_, _, kv_heads, page_size, width) = queries.shape, cache.shape
-    geometry = Geometry(heads, kv_heads, width, page_size, queries.dtype, None if scales is None else cache.dtype)
+    narrow = None if scales is None else cache.dtype
+    geometry = Geometry(heads, kv_heads, width, page_size, queries.dtype, narrow, plan.beside)
     platform, gated = platform_of(queries.device), query_width > width
     out, block_d = queries.new_empty(tokens, heads, width), triton.next_power_of_2(width)
 

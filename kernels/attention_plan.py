@@ -26,6 +26,7 @@ class AttentionPlan(NamedTuple):
     splits: Tensor
     merges: Tensor
     is_long: bool = True  # as in `PlanSize`
+    beside: str = ""  # as in `Geometry`
 
 
 class PlanSize(NamedTuple):

@@ -26,7 +26,7 @@ def check(sequences, geometry, spare, gated=False, is_long=True):
     singles, tokens = int((counts == 1).sum()), int(counts.sum())
     size = PlanSize(tokens + spare, singles + spare, len(counts) - singles + spare, is_long)
     arrays = plan_attention(rows, counts, lengths, size, geometry, platform_of(DEVICE))
-    plan = AttentionPlan(*map(torch.tensor, arrays), is_long)
+    plan = AttentionPlan(*map(torch.tensor, arrays), is_long, geometry.beside)
     owner, index = enumerate_runs(counts)
     token_rows = torch.tensor([*rows[owner], *[0] * spare])
     positions = torch.tensor([*((lengths - counts)[owner] + index), *[-1] * spare])
@@ -60,10 +60,13 @@ def test_attention_matches_its_reference(dtype, step, shape, spare):
 def test_a_short_step_is_right_with_the_tiles_tuned_for_it(length, beside, monkeypatch):
     tuned = TileTable(table_path(Platform(DEVICE, "NVIDIA H100 80GB HBM3", True))).tuned
     in_float16 = {case.replace("64 bfloat16", "64 float16"): tiles for case, tiles in tuned.items()}
-    monkeypatch.setattr(tile_table(platform_of(DEVICE)), "tuned", tuned | in_float16)
+    table = tile_table(platform_of(DEVICE))
+    monkeypatch.setattr(table, "tuned", tuned | in_float16)
+    monkeypatch.setattr(table, "asked", {})
     geometry = Geometry(32, 4, 128, 64, HALF, beside=beside)
-    assert geometry.tiles(platform_of(DEVICE), 1, is_long=False) != geometry.tiles(platform_of(DEVICE), 1)
     check([(1, length)], geometry, spare=0, is_long=False)
+    [case] = (case for case in table.asked if case.endswith("short"))  # the plan's and the kernel's
+    assert case in table.tuned
 
 
 def test_a_gate_multiplies_the_output_of_wide_heads(dtype):

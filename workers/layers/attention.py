@@ -36,7 +36,7 @@ class AttentionFeed(Feed):
         return *plan, np.zeros(int(size.is_long), np.int32)  # the host sees an array's shape, but not its numbers
 
     def read(self, tensors: Iterator[Tensor]) -> AttentionPlan:
-        return AttentionPlan(next(tensors), next(tensors), next(tensors), is_long=len(next(tensors)) > 0)
+        return AttentionPlan(next(tensors), next(tensors), next(tensors), len(next(tensors)) > 0, self.geometry.beside)
 
     def correct(self, value: AttentionPlan, positions: Tensor) -> None:
         set_stops(positions, value)
