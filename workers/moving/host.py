@@ -1,14 +1,16 @@
-"""A rank's host memory for evicted pages and state. Which place holds what is the scheduler's business."""
+"""A rank's host memory for evicted pages and state. Which place holds what is the scheduler's business.
 
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+A kernel reads and writes that memory itself. A thread that drove the copy engines, a page at a time, took twice as long
+on an H100, and halved the speed of a stream beside it.
+"""
 
-import torch
+from typing import Any, NamedTuple
+
 from torch import Tensor
 
 from moeray.errors import StartupError
 from moeray.kernels.swap import Scattered, swap
-from moeray.messages import Spill, Swap
+from moeray.messages import Spill
 from moeray.workers.collectives.group import Group, smallest
 from moeray.workers.host_memory import check_host_room, host_rows
 from moeray.workers.memory import GIB
@@ -16,8 +18,15 @@ from moeray.workers.moving.export import Export
 
 STATE_SHARE = 0.5  # of the memory, at most
 MOST_PLACES = 1 << 20  # the scheduler keeps books on each
-BUFFER_BYTES = 16 << 20  # each way, unless a page or a slot is larger
-PROGRAMS = 8  # that gather and scatter beside the steps
+# On an H100, 8 programs in one launch slowed the steps beside them by 3%. A launch for each 128 MB slowed them by 15%.
+PROGRAMS = 8
+
+Work = list[tuple[Tensor, Scattered, Tensor]]
+
+
+class Running(NamedTuple):
+    ended: Any  # an event
+    work: Work  # its tables must outlive it
 
 
 class HostMemory:
@@ -37,39 +46,21 @@ class HostMemory:
         check_host_room(taken, world, export.device, "--kv-offloading-size takes", "lower it")
         self._pages = host_rows(self.pages, page, export.device, self, advice)
         self._slots = host_rows(self.slots, state, export.device, self, advice)
-        self._thread, self._stream = ThreadPoolExecutor(1, "moeray-spill"), export.module.Stream()
+        self._stream = export.module.Stream()
 
     def evict(self, spill: Spill) -> None:
-        """Before the next step, which waits for it. So the kernel writes to the host itself, with every processor."""
+        """Before the next step."""
         for swaps, scattered, rows in self._work(spill):
-            swap(self.export.table(swaps), scattered, rows, self.export.processors)
+            swap(swaps, scattered, rows, self.export.processors)
 
-    def start(self, spill: Spill) -> Future[None]:
-        """Beside the steps."""
-        return self._thread.submit(self._run, spill, self.export.mark())
-
-    @torch.inference_mode()
-    def _run(self, spill: Spill, after: Any) -> None:
-        after.synchronize()
+    def start(self, spill: Spill) -> Running:
+        work = self._work(spill)
+        self._stream.wait_stream(self.export.module.current_stream())
         with self.export.module.stream(self._stream):
-            for swaps, scattered, rows in self._work(spill):
-                most = max(BUFFER_BYTES // scattered.size, 1)
-                for first in range(0, len(swaps), most):
-                    self._exchange(swaps[first : first + most], scattered, rows)
-            self.export.mark().synchronize()
+            for swaps, scattered, rows in work:
+                swap(swaps, scattered, rows, PROGRAMS)
+            return Running(self.export.mark(), work)
 
-    def _exchange(self, swaps: list[Swap], scattered: Scattered, rows: Tensor) -> None:
-        """Copy engines cross the bus: a kernel that waits for the host holds up the steps' own loads."""
-        buffer, staged = torch.empty(2 * len(swaps), scattered.size, dtype=rows.dtype, device=self.export.device), []
-        for number, (place, target, source) in enumerate(swaps):
-            staged.append((place, None if target is None else 2 * number, None if source is None else 2 * number + 1))
-            if source is not None:
-                buffer[2 * number + 1].copy_(rows[source], non_blocking=True)
-        swap(self.export.table(staged), scattered, buffer, PROGRAMS)
-        for number, (_, target, _) in enumerate(swaps):
-            if target is not None:
-                rows[target].copy_(buffer[2 * number], non_blocking=True)
-
-    def _work(self, spill: Spill) -> list[tuple[list[Swap], Scattered, Tensor]]:
+    def _work(self, spill: Spill) -> Work:
         kinds = (spill.pages, self.export.pages, self._pages), (spill.slots, self.export.slots, self._slots)
-        return [(swaps, own, rows) for swaps, own, rows in kinds if swaps and own.size]
+        return [(self.export.table(swaps), own, rows) for swaps, own, rows in kinds if swaps and own.size]

@@ -8,14 +8,14 @@ from moeray.messages import Hangup, Move, Moved, Spill, Transfer
 from moeray.workers.collectives.mesh import Mesh
 from moeray.workers.kv import PagedKV
 from moeray.workers.moving.export import Export
-from moeray.workers.moving.host import HostMemory
+from moeray.workers.moving.host import HostMemory, Running
 from moeray.workers.moving.peer import Peer
 
 
 class Mover:
     def __init__(self, config: EngineConfig, kv: PagedKV, mesh: Mesh, address: str) -> None:
         self._config, self._kv, self._mesh, self._address = config, kv, mesh, address
-        self._spills: dict[int, Future[None]] = {}
+        self._spills: dict[int, Running] = {}
         self._peers: dict[tuple[str, tuple[int, int]], Peer] = {}  # by connection and groups
         self._transfers: dict[int, tuple[Future[None], Peer]] = {}
         self._failed: list[Moved] = []
@@ -47,8 +47,8 @@ class Mover:
 
     def ended(self) -> list[Moved]:
         ended, self._failed = self._failed, []
-        for number in [number for number, spill in self._spills.items() if spill.done()]:
-            self._spills.pop(number).result()  # a copy that failed ends the rank, as a step would
+        for number in [number for number, spill in self._spills.items() if spill.ended.query()]:
+            del self._spills[number]
             ended.append(Moved(number))
         for number, (future, peer) in list(self._transfers.items()):
             if future.done():
