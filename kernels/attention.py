@@ -105,7 +105,7 @@ def merge_splits(
     splits, columns, warps = (256, 16, 4) if len(merges) <= 2 else (4, block_d, 1)
     tiles = {"BLOCK_S": splits, "BLOCK_D": columns, "num_warps": warps}
     if not plan.is_long:
-        tiles = tile_table(platform_of(out.device)).get("merge", heads, width, default=tiles)
+        tiles = tile_table(platform_of(out.device)).get("merge", heads, width, plan.beside, default=tiles)
     launch(
         _merge, (len(merges), heads, block_d // tiles["BLOCK_D"]), out, partials, log_sums, gated_queries, merges,
         QUERY_STRIDE=0 if gated_queries is None else gated_queries.stride(0), HEADS=heads, D=width, **tiles,
