@@ -32,7 +32,8 @@ from tests.workers.combinations.traffic import CLASSES, END, TURNS
 
 EXACT = 5e-5  # a sequence's mean error in a logprob
 NUDGES = {"float32": 1e-5, "bfloat16": 0.005, "fp8": 0.04}  # relative, by the type to which activations are rounded
-USUAL_TRIES, MOST_TRIES, SLACK = 8, 400, 1.5
+USUAL_TRIES, MOST_TRIES = 8, 400
+SLACK = np.array([1.5, 3])  # for errors, and for regrets, in which two logits' errors add up
 MARGINS = [0, *(1e-4 * 2**power for power in range(17))]  # in logits
 
 Verdict = namedtuple("Verdict", ["error", "tries"])
