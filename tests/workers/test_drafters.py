@@ -11,9 +11,10 @@ from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
 from moeray.messages import Admission, PageGrant, Sampling, Step, Submit
 from moeray.workers.drafting.drafter import Picker
+from moeray.workers.footprint import footprint_of
 from tests.tiny_hybrids import save_hybrid
 from tests.tiny_models import VOCAB_SIZE
-from tests.workers.drafting import Engine, config_for, save_dflash
+from tests.workers.drafting import DFLASH, Engine, config_for, save_dflash
 from tests.workers.ranks import tokens_of
 from tests.workers.sights import PADS, logprobs_by_transformers, prompt_of
 
@@ -153,3 +154,17 @@ def test_dflash_matches_a_plain_implementation(target, tmp_path, monkeypatch, fi
     for anchor, drafts, logits in rounds_of(engine, tokens, monkeypatch, MEDIA):
         expected = dflash_logits(plain, anchor, len(drafts), json.loads(config))
         torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
+
+
+def test_dflash_is_not_taken_to_be_quantised_because_the_model_is(tiny_moe, tmp_path):
+    """On four ranks its matrices are too narrow for FP8."""
+
+    def drafter_bytes(**overrides):
+        fields = {"tensor_parallel_size": 4, "hf_overrides": overrides}
+        configs = [config_for(tiny_moe, own, **fields) for own in ({"model": str(tmp_path)}, None)]
+        with_drafter, without = (footprint_of(config, 0, 90).weight_bytes for config in configs)
+        return with_drafter - without
+
+    save_dflash(tmp_path, dflash_config=DFLASH["dflash_config"] | {"target_layer_ids": [0, 1]})
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    assert drafter_bytes(quantization_config=fp8) == drafter_bytes() > 0

@@ -25,6 +25,7 @@ from moeray.workers.layers.decoder import Decoder, Names
 from moeray.workers.layers.mlp import MLP
 from moeray.workers.layers.rotary import rotary_angles
 from moeray.workers.layers.shard import Shard
+from moeray.workers.quantized.formats import Rounded
 from moeray.workers.weights import Piece
 
 PREFIX = "dflash."  # sets its tensors apart from the model's
@@ -97,6 +98,9 @@ class DFlash(Drafter):
         weights, config, width = shard.weights, own.config, target.hidden_size
         if weights.stored is not None:
             weights.stored.update(own.tensors())
+        elif not any(isinstance(rule.format, Rounded) for rule in weights.scheme.rules):
+            # How the model is stored says nothing of this checkpoint.
+            weights.scheme = weights.scheme._replace(ignored=[*weights.scheme.ignored, f"{PREFIX}*"])
         self.model, self.mask, self.page_size = model, own.settings.mask_token_id, shard.kv.page_size
         self.taps = [Tap(model, layer + 1) for layer in own.settings.target_layer_ids]
         self.projection = weights.matrix([Piece.of(f"{PREFIX}fc", (width, len(self.taps) * width))], quantizable=False)
