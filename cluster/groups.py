@@ -53,8 +53,9 @@ class Groups:
             return None
         steps = [step or group.sit_out(drafts) for step, group in zip(planned, self.groups, strict=True)]
         tokens, singles, chunks, drafted = map(max, zip(*map(_size, steps), strict=True))
+        longest = max(map(_longest, self.groups, steps)) if tokens == 1 else 0
         for step in steps:
-            step.padded, step.drafted = (tokens, singles, chunks), drafted
+            step.padded, step.drafted, step.longest = (tokens, singles, chunks), drafted, longest
         self.lengths.launched(steps, streams)
         return steps
 
@@ -127,3 +128,7 @@ def _size(step: Step) -> tuple[int, int, int, int]:
     """Its tokens, those of its streams, its other sequences, and its streams with drafts."""
     streams = step.counts.count(1) + step.drafted
     return sum(step.counts), streams + step.drafted * step.drafts, len(step.counts) - streams, step.drafted
+
+
+def _longest(group: Scheduler, step: Step) -> int:
+    return max((group.rows.runs[row].computed for row in step.rows), default=0)

@@ -35,7 +35,11 @@ class PlanSize(NamedTuple):
     tokens: int
     singles: int  # sequences with one new token
     chunks: int  # sequences with more
-    is_long: bool = True  # false only for one token, with at most `SHORT_KEYS`
+    is_long: bool = True
+
+    @classmethod
+    def of(cls, tokens: int, singles: int, chunks: int, longest: int) -> "PlanSize":
+        return cls(tokens, singles, chunks, is_long=tokens != 1 or longest > SHORT_KEYS)
 
 
 class Geometry(NamedTuple):

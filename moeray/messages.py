@@ -224,6 +224,9 @@ class Step(msgspec.Struct, array_like=True, tag=0):
     # would have drawn anyway, and draw one more. So only they know where its next step starts.
     drafts: int = 0
     drafted: int = 0  # the most such streams that any group has
+    # If no group has more than one token, the longest sequence among them, to within a page. It chooses a graph, and
+    # all ranks must replay the same one.
+    longest: int = 0
 
 
 class StepResult(msgspec.Struct, array_like=True, tag=0):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from moeray.kernels.attention_plan import SHORT_KEYS, PlanSize, enumerate_runs
+from moeray.kernels.attention_plan import PlanSize, enumerate_runs
 from moeray.workers.feeds import Feed
 from moeray.workers.kv import PagedKV
 from moeray.workers.rows import RowTable, Work
@@ -41,9 +41,9 @@ class Batch(NamedTuple):
 def size_of(work: Work) -> PlanSize:
     if work.padded:
         return work.padded
-    tokens, is_stream = int(work.counts.sum()), work.is_stream
-    is_long = tokens != 1 or int(work.lengths.max()) > SHORT_KEYS
-    return PlanSize(tokens, int(work.counts[is_stream].sum()), int((~is_stream).sum()), is_long)
+    is_stream = work.is_stream
+    sizes = work.counts.sum(), work.counts[is_stream].sum(), (~is_stream).sum(), work.lengths.max(initial=0)
+    return PlanSize.of(*map(int, sizes))
 
 
 def lay_out(work: Work, size: PlanSize, table: RowTable, kv: PagedKV, feeds: Iterable[Feed]) -> list[np.ndarray]:

@@ -65,7 +65,8 @@ class RowTable:
         lengths, known = self.computed[rows] + counts, self.known[rows]
         computed, draws = np.minimum(lengths, known), lengths >= known
         self.computed[rows], self.known[rows] = computed, known + draws
-        padded, drafted = step.padded and PlanSize(*step.padded), (step.drafted, step.drafts) if step.drafted else None
+        padded = step.padded and PlanSize.of(*step.padded, step.longest)
+        drafted = (step.drafted, step.drafts) if step.drafted else None
         return Work(rows, counts, lengths, draws, padded, lengths - computed, drafted)
 
     def places(self, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from moeray.workers.batch import lay_out, size_of
 from moeray.workers.graphs import Graphs, graph_sizes
 from moeray.workers.kv import PagedKV
 from moeray.workers.rows import RowTable, Work
+from tests.cluster.scheduling import Engine
 
 
 def test_a_row_table_may_have_more_entries_than_32_bits_can_number():
@@ -18,9 +19,22 @@ def test_a_row_table_may_have_more_entries_than_32_bits_can_number():
     assert lay_out(work, size_of(work), table, kv, [])[0].tolist() == [4095 * (length + 1) + 7]
 
 
-@pytest.mark.parametrize(("lengths", "is_long"), [([SHORT_KEYS], False), ([SHORT_KEYS + 1], True), ([5, 5], True)])
-def test_only_a_lone_token_with_few_keys_takes_the_short_graph(lengths, is_long, monkeypatch):
+@pytest.mark.parametrize(
+    ("groups", "prompts", "is_long"),
+    [
+        (1, [SHORT_KEYS - 9], False),
+        (1, [SHORT_KEYS], True),
+        (1, [5, 6], True),
+        (3, [5, 6], False),
+        (2, [5, 3000], True),
+    ],
+)
+def test_all_groups_take_the_short_graph_if_each_has_a_lone_token_with_few_keys(groups, prompts, is_long, monkeypatch):
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
-    ones = np.ones(len(lengths), int)
-    work = Work(np.arange(len(lengths)), ones, np.array(lengths, int), ones > 0)
-    assert Graphs(graph_sizes(4, 64), torch.empty(0)).fitting(size_of(work)).is_long == is_long
+    engine, graphs = Engine(groups=groups, pages=1000, budget=4096), Graphs(graph_sizes(4, 64), torch.empty(0))
+    for length in prompts:
+        engine.submit([length] * length, max_tokens=5)
+    engine.schedule()
+    for step in engine.schedule():
+        work = RowTable(torch.device("cpu"), engine.capacity.max_num_seqs, 1).advance(step)
+        assert graphs.fitting(size_of(work)).is_long == is_long

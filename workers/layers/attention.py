@@ -78,7 +78,7 @@ class Attention:
         if gated:
             inputs[0] = ("q_proj", 2 * query_size, range(2 * queries.start, 2 * queries.stop))
         self.qkv = weights.matrix([Piece.of(f"{name}.{part}", (size, hidden), own) for part, size, own in inputs])
-        if shard.mixtures:
+        if shard.mixtures and shard.mixtures[-1].ahead is None:
             shard.mixtures[-1].ahead = self.qkv
         self.out = weights.matrix([Piece.of(f"{name}.o_proj", (hidden, query_size), columns=queries)])
         self.geometry = Geometry(len(heads), len(kv_heads), width, page_size, weights.dtype, narrow, self.out.kind)
