@@ -12,7 +12,7 @@ SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 class Commit(NamedTuple):
     hash: str
-    unconfirmed: Exception | None  # why the cache had to name it, in the Hub's place
+    is_confirmed: bool  # by the Hub; if not, the cache named it
 
 
 def model_folder(model: str, revision: str | None, files: list[str] = SMALL_FILES) -> Path:
@@ -41,42 +41,52 @@ def _is_path(model: str) -> bool:
 
 @functools.cache
 def _commit(model: str, revision: str | None) -> Commit:
-    from huggingface_hub import HfApi, constants
+    from huggingface_hub import HfApi
     from huggingface_hub.errors import RevisionNotFoundError, RevisionResolutionError
 
     hub = HfApi()
     try:
-        # The client's other look-ups take no timeout: on a silent Hub they wait for ever, even with a full cache.
-        hub.repo_info(model, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        return Commit(hub.resolve_revision(model, revision=revision).resolved, None)  # which the cache notes
+        _ping(model, revision)
+        return Commit(hub.resolve_revision(model, revision=revision).resolved, True)  # which the cache notes
     except RevisionNotFoundError:
         raise
     except Exception as error:
         try:
-            return Commit(hub.resolve_revision(model, revision=revision, local_files_only=True).resolved, error)
+            return Commit(hub.resolve_revision(model, revision=revision, local_files_only=True).resolved, False)
         except RevisionResolutionError:
             raise error from None
 
 
 @functools.cache  # a start asks several times
 def _download(model: str, revision: str | None, files: tuple[str, ...]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    unconfirmed = None
     try:
-        commit, unconfirmed = _commit(model, revision)
-        folder = snapshot_download(
-            model,
-            revision=commit,
-            allow_patterns=list(files),
-            ignore_patterns="*/*",
-            local_files_only=bool(unconfirmed),
-        )
+        return _snapshot(model, _commit(model, revision), files)
     except Exception as error:  # the Hub's client raises OS, value and HTTP errors with no common base
         _commit.cache_clear()  # the Hub may be back for the next try
-        cause = str(unconfirmed or error).strip().partition("\n")[0]
+        cause = str(error).strip().partition("\n")[0]
         raise StartupError(
             f"{model} is not a folder, and could not be fetched from the Hub ({cause}); "
             "check the name and --revision, and set HF_TOKEN for a gated model"
         ) from error
-    return Path(folder)
+
+
+def _snapshot(model: str, commit: Commit, files: tuple[str, ...]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    fetch = functools.partial(
+        snapshot_download, model, revision=commit.hash, allow_patterns=list(files), ignore_patterns="*/*"
+    )
+    if commit.is_confirmed:
+        return Path(fetch())
+    try:
+        return Path(fetch(local_files_only=True))
+    except OSError:  # the cache lacks some, and the Hub may be back
+        _ping(model, commit.hash)
+        return Path(fetch())
+
+
+def _ping(model: str, revision: str | None) -> None:
+    """The client's other look-ups take no timeout: on a silent Hub they wait for ever, even with a full cache."""
+    from huggingface_hub import HfApi, constants
+
+    HfApi().repo_info(model, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)

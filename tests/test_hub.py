@@ -120,6 +120,16 @@ def test_what_the_cache_lacks_is_refused_while_the_hub_is_silent_and_fetched_onc
     assert weights() == OLD
 
 
+@pytest.mark.timeout(60)
+def test_one_slow_answer_does_not_keep_a_process_from_the_hub(server, monkeypatch):
+    hub.model_folder(MODEL, None)
+    fall_silent(server, monkeypatch)
+    hub.model_folder(MODEL, OLD)
+    server.silent = False
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 60)
+    assert weights(OLD) == OLD
+
+
 @pytest.mark.parametrize(("model", "revision"), [("no/model", None), (MODEL, "v9")])
 def test_an_unknown_name_is_refused(server, model, revision):
     with pytest.raises(StartupError, match=rf"{model} is not a folder.*404.*--revision"):
