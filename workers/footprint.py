@@ -1,12 +1,13 @@
 """What one rank would hold, read and send, from a dry build of the model that needs no weights and no GPU."""
 
 import math
-import statistics
+from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
 
 from moeray.config import EngineConfig
+from moeray.kernels.matrix import Matrix
 from moeray.kernels.platform import Platform
 from moeray.workers.layers.costs import Scan
 from moeray.workers.layers.moe import MoE
@@ -96,8 +97,15 @@ def footprint_of(config: EngineConfig, rank: int, capability: int) -> Footprint:
         scans=tuple(costs.scans),
         page_size=shard.kv.page_size,
         streams=costs.residual_copies,
-        code=statistics.mode([matrix.code for matrix in shard.weights.quantized] or [None]),
+        code=_commonest_code([matrix for matrix in shard.weights.quantized if matrix.shape[0] == 1]),
     )
+
+
+def _commonest_code(matrices: list[Matrix]) -> str | None:
+    weights = Counter[str | None]()
+    for matrix in matrices:
+        weights[matrix.code] += math.prod(matrix.shape)
+    return max(weights, key=weights.__getitem__, default=None)
 
 
 def _experts_of(mixtures: list[MoE]) -> Experts:

@@ -13,6 +13,7 @@ from moeray.cluster.planning.gpus import read_gpus
 from moeray.config import EngineConfig
 from moeray.errors import StartupError
 from moeray.serving.cli import app
+from moeray.workers.footprint import footprint_of
 
 # Mixtral-8x7B's shapes are the config class's defaults: 87 GiB in 16 bits.
 MIXTRAL = transformers.MixtralConfig(dtype="bfloat16", max_position_embeddings=32_768)
@@ -50,6 +51,12 @@ def test_one_expert_left_in_16_bits_keeps_its_layer_s_stack_in_16_bits(model):
 
     experts = "model.layers.3.block_sparse_moe.experts"
     assert weight_bytes(f"{experts}.5") == weight_bytes(experts) > weight_bytes()
+
+
+def test_a_dense_model_in_fp8_goes_at_the_pace_of_most_of_its_weights(tmp_path):
+    transformers.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
+    rounded = (EngineConfig(model=str(tmp_path), quantization=kind) for kind in ("fp8", "int8"))
+    assert [footprint_of(config, 0, 90).code for config in rounded] == [None, "int8"]
 
 
 def test_the_first_layout_takes_the_fewest_gpus_and_every_command_is_one_that_serve_takes(model):

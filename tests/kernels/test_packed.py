@@ -22,12 +22,11 @@ FORMS = {
 }
 if ON_GPU:  # bfloat16 has instructions of its own
     FORMS |= {"int8_half": ("int8", 0, HALF, HALF, False), "int4_half_zeros": ("int4", 64, HALF, HALF, True)}
-WIDE_FORMS = {"int8_groups": ("int8", 128, HALF, HALF, False)}  # the small matrices here are no multiple of its group
 
 
 def random_matrix(form, *shape):
     """Every code is as likely, and neighbouring scales differ."""
-    code, group, scale_type, _, has_zeros = (FORMS | WIDE_FORMS)[form]
+    code, group, scale_type, _, has_zeros = FORMS[form]
     codes = torch.randint(1 << BITS[code], shape, dtype=torch.uint8)
     if code == "fp8":
         codes[codes & 127 == 127] = 0  # not a number
@@ -105,5 +104,5 @@ def test_real_shapes_match_the_references(form, hidden, inner, top_k, tokens):
 @pytest.mark.parametrize("tokens", [1, 32, 1000])
 def test_attention_in_int8_matches_the_reference_at_real_shapes(tokens):
     for rows, columns in (5120, 2048), (2048, 4096):
-        x, matrix = torch.randn(tokens, columns, dtype=HALF), random_matrix("int8_groups", rows, columns)
+        x, matrix = torch.randn(tokens, columns, dtype=HALF), random_matrix("int8_half", rows, columns)
         assert_close(linear(x, matrix), linear_reference(x, matrix))

@@ -25,7 +25,7 @@ class Rule(NamedTuple):
 
 # A matrix takes the first rule that names it. In FP8, attention's 6% of Granite's weights caused 60% of the KL.
 ROUNDINGS = {
-    "fp8": [Rule(Rounded("int8", (1, 128)), ATTENTION), Rule(Rounded("fp8", (1, WHOLE)))],
+    "fp8": [Rule(Rounded("int8", (1, WHOLE)), ATTENTION), Rule(Rounded("fp8", (1, WHOLE)))],
     "int8": [Rule(Rounded("int8", (1, WHOLE)))],
     "int4": [Rule(Rounded("int4", (1, 128)))],
 }
