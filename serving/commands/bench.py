@@ -40,7 +40,8 @@ def bench(
     from moeray.serving.commands.remote import Remote
 
     if _MODEL.fullmatch(url):
-        raise typer.BadParameter(f"{url} is not a URL; start `moeray serve {url}`, and give the URL that it prints")
+        advice = f"start `moeray serve {url}` and give the URL that it prints, or put http:// before a server's name"
+        raise typer.BadParameter(f"{url} is not a URL; {advice}")
     counts = _counts(concurrency)
     if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
         raise typer.BadParameter(f"--plot {plot} must be a .png, .svg or .pdf in a folder that exists")

@@ -1,7 +1,7 @@
 """A rank's host memory for evicted pages and state. Which place holds what is the scheduler's business.
 
-A kernel reads and writes that memory itself. A thread that drove the copy engines, a page at a time, took twice as long
-on an H100, and halved the speed of a stream beside it.
+A kernel reads and writes that memory itself. The copy engines need a call for each page, and on an H100 that doubles
+both the fetch's time and the steps' beside it.
 """
 
 from typing import Any, NamedTuple
