@@ -14,11 +14,10 @@ import transformers
 from typer.testing import CliRunner
 
 from moeray.errors import StartupError
-from moeray.kernels.codes import decode
 from moeray.messages import Sampling, Submit
 from moeray.serving.cli import app
 from moeray.workers.quantized import export, repacking
-from moeray.workers.quantized.schemes import ROUNDINGS, scheme_of
+from moeray.workers.quantized.schemes import scheme_of
 from tests import quantized_models as made
 from tests.devices import ON_GPU, relative_error
 from tests.tiny_hybrids import save_hybrid
@@ -136,16 +135,6 @@ def test_fp8_rounds_attention_to_integers(source, load_format):
     model = start(config_for(source, quantization="fp8", load_format=load_format)).model
     (attention, _), (experts, _), *_ = model.layers
     assert (attention.qkv.kind, attention.out.kind, experts.gate_up.kind) == ("int8", "int8", "torch.float8_e4m3fn")
-
-
-def test_four_bit_scales_clip_only_where_that_lowers_the_error():
-    weight = torch.randn(256, 128, generator=torch.Generator().manual_seed(0))
-    weight[0], weight[1, 0] = 0, -100
-    band = ROUNDINGS["int4"][0].format.read(lambda suffix, rows: weight[rows], slice(None))
-    errors = (decode("int4", *band) - weight).square().sum(1)
-    widest = weight.abs().amax(1, keepdim=True).clamp(min=1e-9) / 7.5
-    unclipped = ((weight / widest).round().clamp(-8, 7) * widest - weight).square().sum(1)
-    assert (errors <= unclipped * 1.0001).all() and errors[2:].sum() < 0.87 * unclipped[2:].sum()
 
 
 def convert(source, target, kind):

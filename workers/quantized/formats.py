@@ -12,8 +12,6 @@ from moeray.kernels.codes import BITS, Code, midpoint
 
 WHOLE = 1 << 30  # as a side of a block: all rows, or all columns
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of its eight outputs
-# Shares of a 4-bit group's range that are tried. On Granite these cut the squared error by 16%, and 40 cut it by 17%.
-CLIPS = 1, 0.93, 0.86, 0.79
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -172,7 +170,10 @@ class GPTQ(Format):
 
 @dataclass(frozen=True)
 class Rounded(Format):
-    """A 16-bit matrix, rounded to the nearest codes as it is read."""
+    """A 16-bit matrix, rounded to the nearest codes as it is read. Scales are chosen as compressed-tensors does.
+
+    Clipping 4-bit groups to their least squared error would cost Granite 7% more perplexity.
+    """
 
     scales: str = "weight"
 
@@ -191,18 +192,7 @@ class Rounded(Format):
         groups = weight.view(len(weight), self.blocks(*weight.shape)[1], -1)
         scales = groups.abs().amax(-1) / (half - 0.5 if half else 448)
         scales = scales.where(scales > 0, 1)
-        if self.code == "int4":
-            scales = _least_error(groups, scales, half)
         ideal = (groups / scales.float()[..., None]).flatten(1).float()
         if half:
             return Band(ideal.round_().add_(half).clamp_(0, 2 * half - 1).to(torch.uint8), scales)
         return Band(ideal.clamp_(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8), scales)
-
-
-def _least_error(groups: Tensor, scales: Tensor, half: int) -> Tensor:
-    """For each group, the best of some finer scales. They clip its largest weights, and round the rest better."""
-    candidates, errors = torch.stack([scales * clip for clip in CLIPS]), []
-    for scale in candidates.float():
-        ideal = groups / scale[..., None]
-        errors.append(ideal.round().clamp_(-half, half - 1).sub_(ideal).norm(dim=-1) * scale)
-    return candidates.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0]
