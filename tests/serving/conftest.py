@@ -37,6 +37,7 @@ def engine(folder_of, monkeypatch):
     scripted.folder = str(folder_of("qwen"))
 
     async def start_engine(config, **options):
+        scripted.open()  # an earlier `LLM` has closed its client
         return scripted.client
 
     monkeypatch.setattr("moeray.serving.llm.start_engine", start_engine)

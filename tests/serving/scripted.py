@@ -140,10 +140,13 @@ class ScriptedEngine:
 
     def __init__(self, tokenizer):
         self.tokenizer = tokenizer
+        self.live = {}
+        self.open()
+        self.reset()
+
+    def open(self):
         self.client = EngineClient(CAPACITY)
         self.client.connect(self)
-        self.live = {}
-        self.reset()
 
     def reset(self):
         self.submits = []
