@@ -61,6 +61,8 @@ def expected(folder):
     inputs = dict(images(IMAGES, return_tensors="pt"))
     parts = [own | {"type": own["type"].removesuffix("_url")} for own in MESSAGES[0]["content"]]
     prompt = processor.tokenizer.apply_chat_template(user(*parts), tokenize=False, add_generation_prompt=True)
+    if "get_text_with_replacements" not in vars(Qwen3VLProcessor):  # 5.17 wrongly keeps the marks around all frames
+        prompt = prompt.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
     pads = [processor.replace_image_token(inputs, index) for index in range(len(IMAGES))]
     prompt = processor.get_text_with_replacements([prompt], pads, [processor.replace_video_token(video | metadata, 0)])[
         0
