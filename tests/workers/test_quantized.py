@@ -11,6 +11,7 @@ import time
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from typer.testing import CliRunner
 
 from moeray.errors import StartupError
@@ -158,8 +159,11 @@ def test_transformers_loads_what_convert_saves_as_we_round_it(source, tmp_path, 
         if scheme := getattr(module, "quantization_scheme", None):
             scheme.input_activations = None  # ours stay in 16 bits on a CPU
     expected = torch.cat([model(torch.tensor([tokens])).logits[0].detach() for tokens in SEQUENCES])
-    assert_matches(logits_of(source, quantization=kind), expected, kind)
-    assert_matches(logits_of(tmp_path / "out"), expected, kind)
+    for actual in logits_of(source, quantization=kind), logits_of(tmp_path / "out"):
+        if kind == "fp8" and Version(transformers.__version__) < Version("5.27"):  # it rounds experts to bfloat16
+            assert relative_error(actual, expected) < 0.01
+        else:
+            assert_matches(actual, expected, kind)
     assert least < relative_error(expected, logits_by_transformers(source, SEQUENCES)) < most
 
 
