@@ -1,6 +1,7 @@
 """The supervisor's decisions, over an engine that follows a script."""
 
 import asyncio
+import types
 
 import pytest
 
@@ -71,8 +72,10 @@ def test_nodes_lost_while_starting_are_no_failure():
 
 
 def test_later_tries_have_longer_for_a_node_that_must_download(monkeypatch):
-    limits, timeout = [], asyncio.timeout
+    limits = []
     monkeypatch.setattr(restarts, "LEAST_START_LIMIT", 300)
-    monkeypatch.setattr(asyncio, "timeout", lambda seconds: limits.append(seconds) or timeout(seconds))
+    own = types.SimpleNamespace(**vars(asyncio))  # other tests' servers call the real one, in their threads
+    own.timeout = lambda seconds: limits.append(seconds) or asyncio.timeout(seconds)
+    monkeypatch.setattr(restarts, "asyncio", own)
     ScriptedEngine(8, *[TimeoutError()] * 3, 7)
     assert limits == [None, 300, 1200, 4800, 4800, 300]

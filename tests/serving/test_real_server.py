@@ -90,7 +90,8 @@ def test_a_regex_and_choices_hold_for_every_sampled_choice(granite):
 def test_the_stream_helper_adds_up_to_the_whole_reply(granite):
     fields = {"model": "m", "messages": WEATHER, "n": 2, "seed": 5, "max_tokens": 5, "logprobs": True}
     whole = granite.openai.chat.completions.create(**fields)
-    with granite.openai.chat.completions.stream(**fields) as stream:
+    uncached = {"cache_salt": "another"}  # a prefix hit changes the rounding, which can tip a draw
+    with granite.openai.chat.completions.stream(**fields, extra_body=uncached) as stream:
         snapshot = stream.until_done().current_completion_snapshot
     for ours, theirs in zip(whole.choices, snapshot.choices, strict=True):
         assert ours.message.content == theirs.message.content == "".join(at.token for at in theirs.logprobs.content)
