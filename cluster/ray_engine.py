@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import re
 import signal
 import socket
@@ -16,7 +15,7 @@ import msgspec
 from moeray.cluster.calls import UNRECORDED
 from moeray.cluster.embedded import EmbeddedCluster
 from moeray.cluster.placement import check_fits
-from moeray.config import EngineConfig
+from moeray.config import EngineConfig, absolute
 from moeray.errors import StartupError
 
 NAMESPACE = "moeray"
@@ -153,9 +152,3 @@ def find_supervisors(server: str | None = None) -> list[Any]:
             with contextlib.suppress(ValueError):  # it has just ended
                 found.append(ray.get_actor(**actor))
     return found
-
-
-def absolute(name_or_path: str) -> str:
-    """A cluster's actors start in another directory. What names no file here, such as a Hub id, is left alone."""
-    path = os.path.expanduser(name_or_path)
-    return os.path.abspath(path) if os.path.exists(path) else name_or_path

@@ -1,5 +1,6 @@
 """The settings of one engine. Fields keep vLLM's names where the meaning is the same."""
 
+import os
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -143,3 +144,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     def place_of(self, rank: int) -> Place:
         group, tensor_rank = divmod(rank, self.tensor_parallel_size)
         return Place(*divmod(group, self.data_parallel_size), tensor_rank)
+
+
+def absolute(name_or_path: str) -> str:
+    """A cluster's actors start in another directory. What names no file here, such as a Hub id, is left alone."""
+    path = os.path.expanduser(name_or_path)
+    return os.path.abspath(path) if os.path.exists(path) else name_or_path

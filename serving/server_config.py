@@ -12,9 +12,8 @@ import yaml
 from msgspec import Meta
 from msgspec.structs import replace
 
-from moeray.cluster.ray_engine import absolute
 from moeray.cluster.scaling import Scaling
-from moeray.config import EngineConfig
+from moeray.config import EngineConfig, absolute
 from moeray.errors import StartupError
 from moeray.serving.commands.engine_flags import ENGINE_FLAGS
 from moeray.serving.commands.server_flags import SCALING_FLAGS, SERVER_FLAGS

@@ -63,7 +63,6 @@ def serve(
     if (model is None) == (config is None):
         raise StartupError("give a MODEL, as in `moeray serve Qwen/Qwen3-30B-A3B`, or --config FILE, but not both")
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as started:
-        from moeray.serving.server import Server
         from moeray.serving.server_config import ConfigFile, read_args, read_file
 
         file = read_file(config) if config else ConfigFile({"models": [{"model": model}]}, None, {})
@@ -73,6 +72,8 @@ def serve(
         described = read_args({"host": host, "port": port} | file.args, given)
         if described.models[0].settings.log_format == "json":
             print_as_json()
+        from moeray.serving.server import Server  # only now, as Ray reads its settings for logs when it is imported
+
         name = name if was_given(context, "name") else file.name or name
         with load_progress() as show:
             server = Server(name, described, file.variables, picks_layout=not (config or LAYOUT_FLAGS & given.keys()))

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import socket
 import subprocess
 import sys
 
@@ -140,6 +141,19 @@ sys.exit("Error: no")
     ready, _, router, worker, error = map(json.loads, done.stdout.splitlines())
     assert [line["message"] for line in (ready, worker, error)] == ['Ready at "here"', "[1, 2]", "Error: no"]
     assert router == {"time": "then", "request_id": "req_1", "source": "ServeReplica:moeray:Router pid=7, ip=192.0.2.1"}
+
+
+def test_ray_is_imported_late_enough_to_keep_lines_that_look_alike():
+    program = """
+import atexit, sys
+from moeray.serving.cli import main
+atexit.register(lambda: print(sys.modules["ray"]._private.ray_constants.RAY_DEDUP_LOGS))
+main()
+"""
+    with socket.create_server(("127.0.0.1", 0)) as taken:  # so that the command ends before it starts a cluster
+        flags = ["--log-format", "json", "--port", str(taken.getsockname()[1])]
+        done = subprocess.run([sys.executable, "-c", program, "serve", "never-read", *flags], capture_output=True)
+    assert b"in use" in done.stderr and json.loads(done.stdout)["message"] == "False"
 
 
 def attributes(owner):
