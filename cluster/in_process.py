@@ -55,6 +55,8 @@ class EngineThread(threading.Thread):
         except Exception as error:
             self.loaded.set_exception(error)
             return
+        gc.collect()
+        gc.freeze()  # until it stops, or a full collection would stall every stream for a tenth of a second or more
         self.loaded.set_result(capacity)
         try:
             self._step_until_stopped(Groups(capacity, 1, self.config.enable_prefix_caching))
@@ -98,6 +100,7 @@ class EngineThread(threading.Thread):
 
     def _free_memory(self) -> None:
         self.worker = None
+        gc.unfreeze()
         gc.collect()
         if torch := sys.modules.get("torch"):
             torch.cuda.empty_cache()
