@@ -20,10 +20,15 @@ def same_in_place(function, reference, *arguments):
             return type(value)(*map(copied, value))
         return value.clone() if isinstance(value, torch.Tensor) else value
 
+    def comparable(value):
+        if isinstance(value, tuple | list):
+            return [comparable(part) for part in value if not isinstance(part, str)]
+        return value
+
     ours, theirs = ([copied(value) for value in arguments] for _ in range(2))
     ours.append(function(*ours))
     theirs.append(reference(*theirs))
-    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+    torch.testing.assert_close(comparable(ours), comparable(theirs), atol=0, rtol=0)
     return ours
 
 
