@@ -43,16 +43,16 @@ def table(ours: Speeds, theirs: Speeds) -> str:
 def plot(engines: dict[str, Speeds], title: str) -> Figure:
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
-    for engine, speeds in engines.items():
+    for (engine, speeds), offset in zip(engines.items(), [(-10, 7), (10, -10)], strict=True):
         by_requests = {requests: speeds[name] for name, (requests, _) in CURVE.items() if name in speeds}
         latencies = [1000 * requests / speed for requests, speed in by_requests.items()]
         [line] = axes.plot(latencies, list(by_requests.values()), marker="o", label=engine)
         for latency, (requests, speed) in zip(latencies, by_requests.items(), strict=True):
             axes.annotate(
-                str(requests), (latency, speed), (-5, 5), textcoords="offset points", ha="right", color=line.get_color()
+                str(requests), (latency, speed), offset, textcoords="offset points", ha="center", color=line.get_color()
             )
     axes.set(title=title, xlabel="milliseconds between a request's tokens", ylabel="tokens a second, in all")
-    axes.set(xlim=(0, None), ylim=(0, 1.05 * axes.get_ylim()[1]))
+    axes.set(xlim=(0, 1.03 * axes.get_xlim()[1]), ylim=(0, 1.05 * axes.get_ylim()[1]))
     axes.grid(alpha=0.3)
     axes.legend(title="Numbers are requests at once", loc="lower right")
     return figure
