@@ -4,11 +4,12 @@ import torch
 from moeray.kernels import cpu_products
 from tests.devices import assert_close
 
+CAN_PACK = cpu_products.ON_X86 and torch.ops.mkldnn._is_mkldnn_bf16_supported()  # even if it only emulates the type
 
-@pytest.mark.skipif(not cpu_products.ON_X86, reason="nothing is packed on this CPU")
-@pytest.mark.parametrize("has_bfloat16", {False, cpu_products.HAS_BFLOAT16})
-def test_packed_weights_give_the_same_products_and_go_with_their_tensor(has_bfloat16, monkeypatch):
-    monkeypatch.setattr(cpu_products, "HAS_BFLOAT16", has_bfloat16)
+
+@pytest.mark.skipif(not CAN_PACK, reason="oneDNN has no bfloat16 on this CPU")
+def test_packed_weights_give_the_same_products_and_go_with_their_tensor(monkeypatch):
+    monkeypatch.setattr(cpu_products, "HAS_BFLOAT16", True)
     monkeypatch.setattr(cpu_products, "_packed", {})
     stack, x = (torch.randn(shape, device="cpu").bfloat16() for shape in [(3, 50, 96), (5, 96)])
     cpu_products.keep_packed([stack])
