@@ -4,6 +4,7 @@ import pytest
 
 from moeray.cluster.waiting import WAVE_STEPS
 from moeray.messages import Cancel, Sampling
+from tests.cases import slow_but
 from tests.cluster.fake_runner import POISON, expected_output, expected_prompt_logprobs
 from tests.cluster.scheduling import ROUTERS, Engine, force_lengths
 
@@ -33,7 +34,7 @@ def random_request(engine, rng, stems):
     ), router
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 100) for start in range(0, 300, 100)], ids=str)
+@pytest.mark.parametrize("seeds", slow_but([range(100), range(100, 300)], range(100)), ids=str)
 def test_random_traffic_gives_right_outputs_and_loses_no_page(seeds):
     preemptions = hits = accepted = 0
     for seed in seeds:

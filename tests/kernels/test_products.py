@@ -6,6 +6,7 @@ from moeray.kernels.linear import linear, linear_reference, norm_linear, norm_li
 from moeray.kernels.matrix import Matrix
 from moeray.kernels.norm import Norm
 from moeray.kernels.tiles import TileTable
+from tests.cases import slow_but
 from tests.devices import HALF, ON_GPU, TOLERANCES, assert_close
 from tests.tiny_models import to_block_fp8
 
@@ -54,7 +55,7 @@ def test_norm_linear_matches_its_reference(tokens, is_gated, kind):
     assert_close(summed, expected[2])
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 9, 100])
+@pytest.mark.parametrize("tokens", slow_but([1, 2, 9, 100], 1, 9, 100))
 @pytest.mark.parametrize("kind", FORMATS)
 def test_experts_match_their_reference(tokens, kind):
     dtype, block = FORMATS[kind]

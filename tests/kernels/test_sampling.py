@@ -6,6 +6,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from moeray.kernels.filters import find_cutoffs, find_cutoffs_reference
 from moeray.kernels.logprobs import log_softmax, log_softmax_reference
 from moeray.kernels.sampling import draw, draw_reference, scramble
+from tests.cases import slow_but
 from tests.devices import ON_GPU, assert_close
 
 # temperature, top-k, top-p, min-p
@@ -54,7 +55,7 @@ def test_any_logits_give_a_token_that_exists(value):
     assert ((tokens >= 0) & (tokens < 3000)).all()
 
 
-@pytest.mark.parametrize("settings", SETTINGS[:5])
+@pytest.mark.parametrize("settings", slow_but(SETTINGS[:5], SETTINGS[0], SETTINGS[4]))
 def test_draws_follow_the_filtered_distribution(settings):
     """Chi-square over a vocabulary of several blocks. A CPU draws with the reference, which the kernel equals above."""
     sample, draws = (draw, 200_000) if ON_GPU else (draw_reference, 4000)

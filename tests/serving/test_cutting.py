@@ -6,6 +6,7 @@ import time
 import pytest
 
 from moeray.serving.parsing.markers import MarkerSearch
+from tests.cases import slow_but
 from tests.serving.samples import ANTHROPIC_TOOL, CHAT_TOOL, HELLO, RESPONSES_TOOL, calls_in, events_of
 
 FRAGMENTS = [
@@ -88,7 +89,7 @@ PROTOCOLS = [
 ]
 
 
-@pytest.mark.parametrize("family", ["qwen", "granite", "llama"])
+@pytest.mark.parametrize("family", slow_but(["qwen", "granite", "llama"], "qwen"))
 def test_streamed_and_whole_replies_agree_however_the_text_is_cut(server_of, family):
     server, draws = server_of(family), random.Random(family)
     for _ in range(200):

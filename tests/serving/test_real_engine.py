@@ -94,5 +94,6 @@ def test_perplexity_equals_that_of_transformers(chat_moe):
 
 
 @pytest.mark.parametrize(("name", "words"), [("generate.py", b"'1, 2, 3,' -> "), ("structured_output.py", b"'age': ")])
+@pytest.mark.slow
 def test_the_python_examples_run(chat_moe, name, words):
     assert words in subprocess.check_output([sys.executable, EXAMPLES / name, chat_moe])

@@ -42,6 +42,7 @@ def test_a_two_turn_tool_call_on_chat(granite):
     assert "23" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
 
 
+@pytest.mark.slow
 def test_a_two_turn_tool_call_on_responses(granite):
     fields = {"model": "m", "tools": [RESPONSES_TOOL | {"strict": True}], "temperature": 0, "max_output_tokens": 40}
     with granite.openai.responses.stream(input=WEATHER, tool_choice="required", **fields) as stream:
@@ -54,6 +55,7 @@ def test_a_two_turn_tool_call_on_responses(granite):
     assert granite.openai.responses.retrieve(answer.id).output_text == answer.output_text
 
 
+@pytest.mark.slow
 def test_a_two_turn_tool_call_on_messages(granite):
     fields = {"model": "m", "tools": [ANTHROPIC_TOOL], "max_tokens": 40, "extra_body": {"temperature": 0}}
     named = {"type": "tool", "name": "get_weather"}
@@ -81,6 +83,7 @@ def test_each_clients_parse_helper_gets_its_model(granite):
     assert parsed == [Person(name="Ada", age=36)] * 3
 
 
+@pytest.mark.slow
 def test_a_regex_and_choices_hold_for_every_sampled_choice(granite):
     for shape, pattern in (({"regex": r"\d{2}-[a-c]"}, r"\d{2}-[a-c]"), ({"choice": ["Rome", "Oslo"]}, "Rome|Oslo")):
         choices = complete(granite, structured_outputs=shape, temperature=2, n=4, max_tokens=9)["choices"]
@@ -121,5 +124,6 @@ def test_a_temperature_near_zero_is_nearly_greedy(granite):
 
 
 @pytest.mark.parametrize(("name", "words"), [("openai_tools.py", "23"), ("anthropic_stream.py", "Paris")])
+@pytest.mark.slow
 def test_the_client_examples_run(granite, name, words):
     assert words in subprocess.check_output([sys.executable, EXAMPLES / name, granite.url], text=True)

@@ -34,6 +34,7 @@ def pretend_triton(folder, version):
     return os.pathsep.join([str(folder), *map(os.path.abspath, sys.path)])
 
 
+@pytest.mark.slow
 def test_an_old_library_fails_its_check_and_the_others_pass(tmp_path):
     ok, checks = doctor(env=os.environ | {"PYTHONPATH": pretend_triton(tmp_path, "3.1.0")})
     assert not ok

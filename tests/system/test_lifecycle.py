@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cases import slow_but
 from tests.servers import MOERAY, Server, wait_for
 from tests.system.calls import LONG_CONTEXT, complete, endless_stream, health, metric
 
@@ -63,7 +64,7 @@ class TestOneServer:
         assert not folder.exists()
 
 
-@pytest.mark.parametrize("stage", ["gcs_server", "ray::WorkerActor"])
+@pytest.mark.parametrize("stage", slow_but(["gcs_server", "ray::WorkerActor"], "gcs_server"))
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["SIGTERM", "SIGKILL"])
 def test_signal_while_starting_leaves_nothing(tiny_moe, number, stage):
     server = Server(tiny_moe)

@@ -41,6 +41,7 @@ class TestOneServer:
         assert all(reply.tokens and len(reply.logprobs) >= len(reply.tokens) - 1 for reply in injector.expected)
         assert injector.inject(fault)["problems"] == []
 
+    @pytest.mark.slow
     def test_request_during_a_restart_waits_for_it_while_health_is_503(self, server):
         before = complete(server.url, server.model)["choices"]
         server.processes(RANK)[1].kill()

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from moeray import LLM, SamplingParams
+from tests.cases import slow_but
 
 _tokens = random.Random(0)
 PREFIX = _tokens.choices(range(3, 259), k=40)
@@ -37,7 +38,7 @@ def alone(tiny_moe):
         return [tokens_of(llm.generate([prompt], params))[0] for prompt, params in zip(PROMPTS, PARAMS, strict=True)]
 
 
-@pytest.mark.parametrize("budget", [1, 7, 16, 50, 512])
+@pytest.mark.parametrize("budget", slow_but([1, 7, 16, 50, 512], 7, 16, 512))
 def test_any_chunk_size_in_a_mixed_batch_gives_the_same_tokens(tiny_moe, alone, budget):
     with engine(tiny_moe, max_num_batched_tokens=budget, enable_prefix_caching=False) as llm:
         assert tokens_of(llm.generate(PROMPTS, PARAMS)) == alone

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from moeray.config import EngineConfig
+from tests.cases import slow_but
 from tests.devices import ON_GPU, relative_error, use_triton
 from tests.tiny_models import FAMILIES, VOCAB_SIZE, save_fp8_twin, save_tiny
 from tests.workers.steps import logits_by_steps, logits_by_transformers, logits_on_ranks, random_sequences, start
@@ -49,7 +50,7 @@ def test_a_whole_model_on_interpreted_kernels_matches_transformers(models, monke
     assert_matches(logits_by_steps(start(config_for(folder)), SEQUENCES, SCHEDULE), expected, "granitemoe")
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", slow_but([2, 4], 2))
 def test_ranks_match_transformers_and_each_other(models, ranks, pool):
     cases = [(name, False) for name in models] + [(name, True) for name in [*WITH_EXPERTS, "fp8"]]
     configs = [
