@@ -9,6 +9,7 @@ from moeray.kernels.linear import linear, linear_reference, norm_linear, norm_li
 from moeray.kernels.matrix import Matrix
 from moeray.kernels.norm import Norm
 from moeray.kernels.platform import platform_of
+from tests.cases import slow_but
 from tests.devices import DEVICE, HALF, ON_GPU, assert_close
 
 # (code, the columns that share a scale or 0 for all, the type of scales, the type of activations, whether it has zeros)
@@ -50,7 +51,7 @@ def test_linear_matches_its_reference(form):
         assert_close(linear(x, matrix, is_gated), linear_reference(x, matrix, is_gated))
 
 
-@pytest.mark.parametrize("form", [pytest.param(form, marks=[pytest.mark.slow] * (form != "nvfp4")) for form in FORMS])
+@pytest.mark.parametrize("form", slow_but(FORMS, "nvfp4"))
 def test_experts_match_their_reference(form):
     gate_up, down = random_matrix(form, 3, 128, 64), random_matrix(form, 3, 64, 64)
     for tokens in 1, 4:

@@ -20,6 +20,7 @@ from moeray.serving.cli import app
 from moeray.workers.quantized import export, repacking
 from moeray.workers.quantized.schemes import scheme_of
 from tests import quantized_models as made
+from tests.cases import slow_but
 from tests.devices import ON_GPU, relative_error
 from tests.tiny_hybrids import save_hybrid
 from tests.tiny_models import FAMILIES, save_tiny
@@ -45,10 +46,6 @@ MAKERS = {
     "modelopt_nvfp4": made.modelopt,
     "deepseek_mxfp4": made.mxfp4,
 }
-
-
-def formats(*quick):
-    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in MAKERS]
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +76,9 @@ def assert_matches(actual, expected, name, dispatched=False):
         assert relative_error(actual, expected) < (0.05 if name == "nvfp4" else 2e-5)
 
 
-@pytest.mark.parametrize("name", formats("w4a16_asymmetric", "w8a8", "fp8_by_channel", "fp8_by_block", "nvfp4"))
+@pytest.mark.parametrize(
+    "name", slow_but(MAKERS, "w4a16_asymmetric", "w8a8", "fp8_by_channel", "fp8_by_block", "nvfp4")
+)
 def test_a_format_gives_the_logits_of_what_its_library_unpacks(twins, name, monkeypatch):
     monkeypatch.setattr(repacking, "BAND_WEIGHTS", 1)  # several bands in a matrix
     packed, expected = twins(name)
@@ -89,7 +88,7 @@ def test_a_format_gives_the_logits_of_what_its_library_unpacks(twins, name, monk
     assert 0.01 < logits_of(packed, load_format="dummy").std() < 1
 
 
-@pytest.mark.parametrize("name", formats("w4a16_asymmetric"))
+@pytest.mark.parametrize("name", slow_but(MAKERS, "w4a16_asymmetric"))
 def test_every_sharding_keeps_the_weights(twins, name, pool):
     packed, expected = twins(name)
     layouts = [{"tensor_parallel_size": 4}, {"tensor_parallel_size": 4, "enable_expert_parallel": True}]
