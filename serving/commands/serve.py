@@ -104,6 +104,10 @@ class Drain(KeyboardInterrupt):
     """Of that class because asyncio lets no other through."""
 
 
+class Stop(KeyboardInterrupt):
+    """If a plain KeyboardInterrupt passes through an `exec`, as imports have, Python exits by SIGINT, caught or not."""
+
+
 def tell(news: str) -> None:
     typer.echo(news, err=True)
 
@@ -116,7 +120,7 @@ def begin_drain(number: int, frame: object) -> None:
 def stop(number: int, frame: object) -> None:
     """Unwinds the command."""
     ignore_signals()
-    raise KeyboardInterrupt
+    raise Stop
 
 
 def ignore_signals() -> None:

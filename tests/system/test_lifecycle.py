@@ -5,6 +5,7 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,17 @@ def test_signal_while_starting_leaves_nothing(tiny_moe, number, stage):
     assert server.processes() == []
     assert not folder.exists()
     assert "Traceback" not in server.output and "Ready" not in server.output
+
+
+def test_signal_inside_generated_code_is_a_clean_stop(tmp_path):
+    (tmp_path / "interrupted.py").write_text(
+        "import runpy, signal\n"
+        "from moeray.serving import server_config\n"
+        "server_config.read_args = lambda *_: exec('signal.raise_signal(signal.SIGTERM)')\n"
+        "runpy.run_module('moeray', run_name='__main__')\n"
+    )
+    result = subprocess.run([sys.executable, "-m", "interrupted", "serve", "MODEL"], cwd=tmp_path, timeout=300)
+    assert result.returncode == 0
 
 
 def refusal(*arguments):
