@@ -21,7 +21,7 @@ from moeray.cluster.watchdog import watch
 from moeray.cluster.worker_actor import CONCURRENCY_GROUPS, WorkerActor
 from moeray.config import EngineConfig
 from moeray.errors import StartupError
-from moeray.hub import pinned_revision
+from moeray.hub import pinned
 from moeray.messages import Capacity, Progress
 
 SCHEDULER = "the scheduler"
@@ -49,11 +49,11 @@ class EngineActors:
         if self._group and set(self.nodes) <= live_nodes().keys():
             return
         self.release()  # or two engines that each lost a node would each hold half of what the other needs
-        revision = await asyncio.to_thread(pinned_revision, self._config.model, self._config.revision)
+        self._config = await asyncio.to_thread(pinned, self._config)
         wanted = bundles(self._config, ray.cluster_resources())
         # Settled here: the workers must not take a GPU that Ray has not given them.
         device: Literal["cuda", "cpu"] = "cuda" if "GPU" in wanted[0] else "cpu"
-        self._config = msgspec.structs.replace(self._config, device=device, revision=revision)
+        self._config = msgspec.structs.replace(self._config, device=device)
         group = self._group = ray.util.placement_group(wanted, strategy="PACK")
         began = time.monotonic()
         while (table := ray.util.placement_group_table(group))["state"] != "CREATED":

@@ -4,6 +4,9 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
+from moeray.config import EngineConfig
 from moeray.errors import StartupError
 
 # Configs, tokenizers and templates: everything but weights.
@@ -25,8 +28,15 @@ def model_folder(model: str, revision: str | None, files: list[str] = SMALL_FILE
     return _download(model, revision, tuple(files))
 
 
-def pinned_revision(model: str, revision: str | None) -> str | None:
+def pinned(config: EngineConfig) -> EngineConfig:
     """For processes that must all load the same files, though a branch may move between their starts."""
+    drafter = config.speculation
+    pin = {"revision": _pinned_revision(drafter.model, drafter.revision)} if drafter.model else {}
+    revision = _pinned_revision(config.model, config.revision)
+    return msgspec.structs.replace(config, revision=revision, speculative_config=config.speculative_config | pin)
+
+
+def _pinned_revision(model: str, revision: str | None) -> str | None:
     if _is_path(model):
         return revision
     try:

@@ -10,6 +10,7 @@ import pytest
 from huggingface_hub import constants
 
 from moeray import hub
+from moeray.config import EngineConfig
 from moeray.errors import StartupError
 
 MODEL, OLD, NEW = "some/model", "a" * 40, "b" * 40
@@ -95,11 +96,12 @@ def test_weights_are_of_the_same_commit_as_the_config_though_the_branch_has_move
 
 
 def test_a_pinned_revision_holds_for_later_processes(server, tmp_path):
-    pinned = hub.pinned_revision(MODEL, None)
+    pinned = hub.pinned(EngineConfig(model=MODEL, speculative_config={"model": MODEL}))
     server.main = NEW
     as_a_new_process()
-    assert (weights(pinned), weights()) == (OLD, NEW)
-    assert [hub.pinned_revision(model, "main") for model in (str(tmp_path), "no/model")] == ["main", "main"]
+    assert (weights(pinned.revision), weights(pinned.speculation.revision), weights()) == (OLD, OLD, NEW)
+    for model in str(tmp_path), "no/model":
+        assert hub.pinned(config := EngineConfig(model=model, revision="main")) == config
 
 
 @pytest.mark.timeout(60)
