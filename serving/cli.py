@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from moeray.errors import StartupError
+from moeray.errors import Replaced, StartupError
 from moeray.serving.commands.bench import bench
 from moeray.serving.commands.chat import chat
 from moeray.serving.commands.convert import convert
@@ -43,3 +43,5 @@ def main() -> None:
         app(prog_name="moeray")
     except (StartupError, RequestError, GenerationError) as error:
         sys.exit(f"Error: {error}")
+    except Replaced as news:  # no failure, or a service manager would start the command again
+        typer.echo(news, err=True)

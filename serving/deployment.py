@@ -10,7 +10,6 @@ import functools
 import gc
 import logging
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import ray
@@ -142,27 +141,21 @@ def confine_replica_port() -> None:
     replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, address)  # type: ignore[assignment]
 
 
-@contextlib.contextmanager
-def deployed_routers(name: str, config: ServerConfig, supervisors: list[Any], embedded: bool) -> Iterator[None]:
+def start_routers(name: str, config: ServerConfig, supervisors: list[Any]) -> None:
     """Starts a command's routers on this node, without waiting for them: they are up when `routers_are_up`."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     placing = {"num_cpus": 0, "label_selector": this_node()}
     deployment = router_deployment(Router, config, ray_actor_options=placing, max_constructor_retry_count=1)
     links = [SupervisorLink(supervisor) for supervisor in supervisors]
-    try:
-        # Of no effect where Serve runs already. Its controller warns of a deprecated call of its own.
-        unwarned = {"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore::DeprecationWarning"}}}
-        serve.start(proxy_location="Disabled", logging_config=QUIET, controller_options=unwarned)
-        router = deployment.bind(config, links, SharedStore(functools.partial(named_store, name)))
-        serve.run_many(
-            [serve.RunTarget(router, name, route_prefix=None)],
-            wait_for_ingress_deployment_creation=False,
-            wait_for_applications_running=False,
-        )
-        yield
-    finally:
-        if not embedded:  # which ends as a whole
-            remove_routers(name)
+    # Of no effect where Serve runs already. Its controller warns of a deprecated call of its own.
+    unwarned = {"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore::DeprecationWarning"}}}
+    serve.start(proxy_location="Disabled", logging_config=QUIET, controller_options=unwarned)
+    router = deployment.bind(config, links, SharedStore(functools.partial(named_store, name)))
+    serve.run_many(
+        [serve.RunTarget(router, name, route_prefix=None)],
+        wait_for_ingress_deployment_creation=False,
+        wait_for_applications_running=False,
+    )
 
 
 def has_routers(name: str) -> bool:
@@ -187,6 +180,7 @@ def drain_routers(name: str, seconds: float) -> None:
 
 def remove_routers(name: str) -> None:
     """Also ends a Serve that nobody else uses: its next user could not give it a proxy."""
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
     remove_store(name)
     if has_routers(name):
         serve.delete(name)

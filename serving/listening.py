@@ -1,9 +1,25 @@
 """Opens the server's port."""
 
+import contextlib
 import errno
 import socket
+import time
 
 from moeray.errors import StartupError
+
+
+class PortInUse(StartupError):
+    pass
+
+
+def reserve_when_free(host: str, port: int, seconds: float) -> socket.socket:
+    """Gives whoever has the port this long to let go of it."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with contextlib.suppress(PortInUse):
+            return reserve(host, port)
+        time.sleep(0.1)
+    return reserve(host, port)
 
 
 def reserve(host: str, port: int) -> socket.socket:
@@ -27,7 +43,7 @@ def listen(host: str, port: int, shared: bool = False) -> socket.socket:
         return socket.create_server(address, family=family, backlog=2048, reuse_port=shared)
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise StartupError(f"port {port} on {host} is in use; stop what holds it, or give another --port") from None
+            raise PortInUse(f"port {port} on {host} is in use; stop what holds it, or give another --port") from None
         raise StartupError(
             f"cannot listen on {host}, port {port} ({error}); --host takes an address of this machine, or 0.0.0.0 for "
             "all of them, and a --port below 1024 needs root"

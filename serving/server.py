@@ -6,17 +6,22 @@ import importlib
 import os
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from moeray.cluster.narrator import Narrator
 from moeray.cluster.ray_engine import find_supervisors, ray_cluster, supervised, supervisor_name
 from moeray.cluster.status import EngineStatus, Status
-from moeray.errors import StartupError
+from moeray.errors import Replaced, StartupError
 from moeray.messages import Capacity, Progress
-from moeray.serving.listening import local_url, reserve
+from moeray.serving.listening import local_url, reserve_when_free
 from moeray.serving.server_config import ModelConfig, ServerConfig, with_absolute_paths
+
+if TYPE_CHECKING:
+    from moeray.serving.claim import Claim
+
+LEAVING_SECONDS = 30  # for the command of a replaced server to notice, end and free the port
 
 
 class Server:
@@ -28,6 +33,7 @@ class Server:
         self.can_chat = False
         self.chosen_flags: list[str] = []  # those of a layout that it picked
         self._supervisors: list[Any] = []
+        self._claim: Claim | None = None  # the embedded cluster needs none
         os.environ.update(variables)
 
     @property
@@ -45,19 +51,20 @@ class Server:
             show(Progress("Joining Ray" if ray_address else "Starting Ray"))
             engines = [model.engine for model in self.config.models for _ in range(model.scaling.most_in_all)]
             embedded = stack.enter_context(ray_cluster(ray_address, engines, self._variables, self._prepare))
-            if not embedded:
-                self._make_way(replacing)
+            replaced = not embedded and self._make_way(replacing)
             if port_is_taken:
-                self._reserve_port(stack)
+                self._reserve_port(stack, LEAVING_SECONDS if replaced else 0)
             if self._picks_layout:
                 self._pick_layout(show)
             for number, model in enumerate(self.config.models):
                 arguments, name = self.config.supervisor_arguments(model), f"{self.name}/{supervisor_name(number)}"
                 self._supervisors.append(stack.enter_context(supervised(*arguments, embedded=embedded, name=name)))
             show(Progress("Starting the workers"))
-            from moeray.serving.deployment import deployed_routers
+            from moeray.serving.deployment import start_routers
 
-            stack.enter_context(deployed_routers(self.name, self.config, self._supervisors, embedded))
+            if not embedded:  # which ends as a whole
+                stack.callback(self._remove_routers)
+            start_routers(self.name, self.config, self._supervisors)
             yield self._wait_until_ready(show)
 
     def wait_for_failure(self, tell: Callable[[str], None]) -> str:
@@ -73,7 +80,17 @@ class Server:
         """Refuses new requests, and gives the live ones this long to finish."""
         from moeray.serving.deployment import drain_routers
 
-        drain_routers(self.name, seconds)
+        if not self._is_replaced():
+            drain_routers(self.name, seconds)
+
+    def _remove_routers(self) -> None:
+        from moeray.serving.deployment import remove_routers
+
+        if not self._is_replaced():
+            remove_routers(self.name)
+
+    def _is_replaced(self) -> bool:
+        return self._claim is not None and self._claim.is_lost()
 
     def _prepare(self) -> None:
         """What a router would refuse is found now, and not after minutes of loading weights."""
@@ -91,27 +108,34 @@ class Server:
         engine = fitted(model.engine, model.scaling.most_in_all)
         self.config, self.chosen_flags = replace(self.config, models=[replace(model, engine=engine)]), flags_of(engine)
 
-    def _reserve_port(self, stack: contextlib.ExitStack) -> None:
-        holder = stack.enter_context(reserve(self.config.host, self.config.port or 0))
+    def _reserve_port(self, stack: contextlib.ExitStack, seconds: float = 0) -> None:
+        holder = stack.enter_context(reserve_when_free(self.config.host, self.config.port or 0, seconds))
         self.config = replace(self.config, port=holder.getsockname()[1])
 
-    def _make_way(self, replacing: bool) -> None:
+    def _make_way(self, replacing: bool) -> bool:
+        """Returns whether there was a server to replace."""
         import ray
 
+        from moeray.serving.claim import Claim
         from moeray.serving.deployment import has_routers, remove_routers
 
         supervisors = find_supervisors(self.name)
+        if (taken := bool(supervisors) or has_routers(self.name)) and not replacing:
+            raise StartupError(f"the cluster has a server named {self.name}; give another --name, or --replace it")
+        self._claim = Claim(self.name)
         if replacing:
             remove_routers(self.name)
             for supervisor in supervisors:
                 ray.kill(supervisor)
-        elif supervisors or has_routers(self.name):
-            raise StartupError(f"the cluster has a server named {self.name}; give another --name, or --replace it")
+        return taken
 
     def _statuses(self) -> list[Status]:
         from moeray.cluster.attachment import SupervisorLink
 
-        return [asyncio.run(SupervisorLink(supervisor).status()) for supervisor in self._supervisors]
+        statuses = [asyncio.run(SupervisorLink(supervisor).status()) for supervisor in self._supervisors]
+        if any(status.failure for status in statuses) and self._is_replaced():
+            raise Replaced(f"Another command has replaced the server named {self.name}.")
+        return statuses
 
     def _engines(self, statuses: list[Status]) -> dict[str, EngineStatus]:
         """By what people are to call them."""

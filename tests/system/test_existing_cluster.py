@@ -59,6 +59,23 @@ def test_server_outlives_its_killed_command_until_replaced_and_then_cleans_up(ad
     wait_for(lambda: actors("WorkerActor") | actors("Serve") <= others)
 
 
+@pytest.mark.slow
+def test_replacing_a_server_ends_its_command_which_leaves_the_new_one_alone(address, tiny_moe):
+    joining = ("--ray-address", address, "--device", "cpu", "--replace")
+    with contextlib.ExitStack() as servers:
+        first = servers.enter_context(Server(tiny_moe, *joining))
+        second = servers.enter_context(Server(tiny_moe, *joining, "--port", first.url.rpartition(":")[2]))
+        assert first.process.wait(timeout=120) == 0
+        assert "has replaced" in first.output
+
+        second.process.send_signal(signal.SIGSTOP)  # so that it notices only when its successor is up
+        servers.callback(second.process.send_signal, signal.SIGCONT)
+        third = servers.enter_context(Server(tiny_moe, *joining))
+        second.process.send_signal(signal.SIGCONT)
+        assert second.process.wait(timeout=120) == 0
+        assert complete(third.url, third.model)["choices"]
+
+
 def test_wrong_token_is_refused(address, tiny_moe):
     server = Server(tiny_moe, "--ray-address", address, env={"RAY_AUTH_TOKEN": "0" * 64})
     assert server.process.wait(timeout=120) == 1

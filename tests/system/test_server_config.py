@@ -3,13 +3,14 @@
 import json
 import re
 import socket
+import threading
 from pathlib import Path
 
 import pytest
 import yaml
 
 from moeray.errors import StartupError
-from moeray.serving.listening import listen, reserve
+from moeray.serving.listening import listen, reserve, reserve_when_free
 from moeray.serving.server_config import read_args, read_file
 
 [EXAMPLE] = re.findall(r"```yaml\n(.*?)```", (Path(__file__).parents[2] / "docs/scaling.md").read_text(), re.DOTALL)
@@ -88,3 +89,12 @@ def test_a_reserved_port_is_for_its_routers_alone():
             router.accept()[0].close()
             listen(*address, shared=True).close()
     reserve(*address).close()  # at once, though a connection has just ended there
+
+
+def test_a_port_is_awaited_while_its_holder_leaves():
+    holder = reserve("127.0.0.1", 0)
+    address = holder.getsockname()
+    with pytest.raises(StartupError, match="is in use"):
+        reserve_when_free(*address, seconds=0)
+    threading.Timer(0.05, holder.close).start()
+    reserve_when_free(*address, seconds=30).close()
