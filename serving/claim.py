@@ -1,17 +1,21 @@
-"""Which command a server's name belongs to, on a cluster that outlives commands."""
-
-import ray
-from ray.experimental import internal_kv
+"""Tells a command whether another has replaced its server, on a cluster that outlives commands."""
 
 from moeray.cluster.ray_engine import NAMESPACE
 
 
 class Claim:
-    """Takes the name over. Routers are found by name, so a command that has lost it must leave them alone."""
+    """On a server's name. Routers are found by name, so a command that has lost it must leave them alone."""
 
-    def __init__(self, name: str) -> None:
-        self._key, self._job = f"{name}/command", ray.get_runtime_context().get_job_id().encode()
-        internal_kv._internal_kv_put(self._key, self._job, namespace=NAMESPACE)
+    def __init__(self, name: str, replacing: bool) -> None:
+        """Only a command that is `replacing` makes others lose theirs: any other may yet find the name taken."""
+        import ray
+        from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
+
+        key, job = f"{name}/replacer", ray.get_runtime_context().get_job_id().encode()
+        self._last_replacer = lambda: _internal_kv_get(key, namespace=NAMESPACE)
+        self._expected = job if replacing else self._last_replacer()
+        if replacing:
+            _internal_kv_put(key, job, namespace=NAMESPACE)
 
     def is_lost(self) -> bool:
-        return internal_kv._internal_kv_get(self._key, namespace=NAMESPACE) != self._job
+        return self._last_replacer() != self._expected

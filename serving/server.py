@@ -6,7 +6,7 @@ import importlib
 import os
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -15,11 +15,9 @@ from moeray.cluster.ray_engine import find_supervisors, ray_cluster, supervised,
 from moeray.cluster.status import EngineStatus, Status
 from moeray.errors import Replaced, StartupError
 from moeray.messages import Capacity, Progress
+from moeray.serving.claim import Claim
 from moeray.serving.listening import local_url, reserve_when_free
 from moeray.serving.server_config import ModelConfig, ServerConfig, with_absolute_paths
-
-if TYPE_CHECKING:
-    from moeray.serving.claim import Claim
 
 LEAVING_SECONDS = 30  # for the command of a replaced server to notice, end and free the port
 
@@ -56,9 +54,8 @@ class Server:
                 self._reserve_port(stack, LEAVING_SECONDS if replaced else 0)
             if self._picks_layout:
                 self._pick_layout(show)
-            for number, model in enumerate(self.config.models):
-                arguments, name = self.config.supervisor_arguments(model), f"{self.name}/{supervisor_name(number)}"
-                self._supervisors.append(stack.enter_context(supervised(*arguments, embedded=embedded, name=name)))
+            while not self._start_supervisors(stack, embedded):
+                self._make_way(replacing)
             show(Progress("Starting the workers"))
             from moeray.serving.deployment import start_routers
 
@@ -92,6 +89,10 @@ class Server:
     def _is_replaced(self) -> bool:
         return self._claim is not None and self._claim.is_lost()
 
+    def _end_if_replaced(self) -> None:
+        if self._is_replaced():
+            raise Replaced(f"Another command has replaced the server named {self.name}.")
+
     def _prepare(self) -> None:
         """What a router would refuse is found now, and not after minutes of loading weights."""
         if self.config.require_api_key and not self.config.models[0].settings.api_key:
@@ -116,25 +117,36 @@ class Server:
         """Returns whether there was a server to replace."""
         import ray
 
-        from moeray.serving.claim import Claim
         from moeray.serving.deployment import has_routers, remove_routers
 
+        self._claim = Claim(self.name, replacing)
         supervisors = find_supervisors(self.name)
         if (taken := bool(supervisors) or has_routers(self.name)) and not replacing:
             raise StartupError(f"the cluster has a server named {self.name}; give another --name, or --replace it")
-        self._claim = Claim(self.name)
         if replacing:
             remove_routers(self.name)
             for supervisor in supervisors:
                 ray.kill(supervisor)
         return taken
 
+    def _start_supervisors(self, stack: contextlib.ExitStack, embedded: bool) -> bool:
+        """Returns False if a command that started together with this one has got their names first."""
+        from ray.exceptions import ActorAlreadyExistsError
+
+        self._supervisors = []
+        with contextlib.suppress(ActorAlreadyExistsError):
+            for number, model in enumerate(self.config.models):
+                arguments, name = self.config.supervisor_arguments(model), f"{self.name}/{supervisor_name(number)}"
+                self._supervisors.append(stack.enter_context(supervised(*arguments, embedded=embedded, name=name)))
+        self._end_if_replaced()
+        return len(self._supervisors) == len(self.config.models)
+
     def _statuses(self) -> list[Status]:
         from moeray.cluster.attachment import SupervisorLink
 
         statuses = [asyncio.run(SupervisorLink(supervisor).status()) for supervisor in self._supervisors]
-        if any(status.failure for status in statuses) and self._is_replaced():
-            raise Replaced(f"Another command has replaced the server named {self.name}.")
+        if any(status.failure for status in statuses):
+            self._end_if_replaced()
         return statuses
 
     def _engines(self, statuses: list[Status]) -> dict[str, EngineStatus]:
@@ -150,6 +162,7 @@ class Server:
 
         while True:
             statuses = self._statuses()
+            self._end_if_replaced()  # its routers go before its supervisors
             failures = [each.failure for each in statuses] + [each.failure for each in self._engines(statuses).values()]
             if failure := next(filter(None, failures), None):
                 raise StartupError(failure)

@@ -76,6 +76,23 @@ def test_replacing_a_server_ends_its_command_which_leaves_the_new_one_alone(addr
         assert complete(third.url, third.model)["choices"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "losers_status"), [((), 1), (("--replace",), 0)], ids=["plain", "replacing"])
+def test_of_two_commands_that_start_together_one_serves_and_cleans_up(address, tiny_moe, flags, losers_status):
+    others = actors("WorkerActor") | actors("Serve")
+    with contextlib.ExitStack() as stack:
+        twins = [Server(tiny_moe, "--ray-address", address, "--device", "cpu", *flags) for _ in range(2)]
+        for twin in twins:
+            stack.callback(twin.stop)
+        [loser] = wait_for(lambda: [twin for twin in twins if twin.process.poll() is not None])
+        assert loser.process.returncode == losers_status
+        assert "server named moeray" in loser.output and "Traceback" not in loser.output
+        twins.remove(loser)
+        with twins[0] as winner:
+            assert complete(winner.url, winner.model)["choices"]
+    wait_for(lambda: actors("WorkerActor") | actors("Serve") <= others)
+
+
 def test_wrong_token_is_refused(address, tiny_moe):
     server = Server(tiny_moe, "--ray-address", address, env={"RAY_AUTH_TOKEN": "0" * 64})
     assert server.process.wait(timeout=120) == 1
