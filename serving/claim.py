@@ -1,21 +1,50 @@
-"""Tells a command whether another has replaced its server, on a cluster that outlives commands."""
+"""Which command a server's name belongs to, on a cluster that outlives commands."""
 
-from moeray.cluster.ray_engine import NAMESPACE
+from moeray.cluster.ray_engine import NAMESPACE, find_supervisors
+from moeray.errors import Replaced, StartupError
 
 
 class Claim:
-    """On a server's name. Routers are found by name, so a command that has lost it must leave them alone."""
+    """Routers are found by name, so a command whose server has been replaced must leave them alone."""
 
     def __init__(self, name: str, replacing: bool) -> None:
-        """Only a command that is `replacing` makes others lose theirs: any other may yet find the name taken."""
-        import ray
-        from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
+        self._name, self._replacing, self._key = name, replacing, f"{name}/replacer"
+        self._is_made, self._replacer = False, b""  # the embedded cluster needs no claim
 
-        key, job = f"{name}/replacer", ray.get_runtime_context().get_job_id().encode()
-        self._last_replacer = lambda: _internal_kv_get(key, namespace=NAMESPACE)
-        self._expected = job if replacing else self._last_replacer()
-        if replacing:
-            _internal_kv_put(key, job, namespace=NAMESPACE)
+    def make(self) -> bool:
+        """Returns whether there was a server to replace. Only a command that is `replacing` makes others lose."""
+        import ray
+        from ray.experimental.internal_kv import _internal_kv_put
+
+        from moeray.serving.deployment import has_routers, remove_routers
+
+        job = ray.get_runtime_context().get_job_id().encode()
+        if self._replacing:
+            _internal_kv_put(self._key, job, namespace=NAMESPACE)
+        self._is_made, self._replacer = True, job if self._replacing else self._last_replacer()
+        supervisors = find_supervisors(self._name)
+        if (taken := bool(supervisors) or has_routers(self._name)) and not self._replacing:
+            raise StartupError(f"the cluster has a server named {self._name}; give another --name, or --replace it")
+        if self._replacing:
+            remove_routers(self._name)
+            for supervisor in supervisors:
+                ray.kill(supervisor)
+        return taken
 
     def is_lost(self) -> bool:
-        return self._last_replacer() != self._expected
+        return self._is_made and self._last_replacer() != self._replacer
+
+    def check(self) -> None:
+        if self.is_lost():
+            raise Replaced(f"Another command has replaced the server named {self._name}.")
+
+    def give_up(self) -> None:
+        from moeray.serving.deployment import remove_routers
+
+        if self._is_made and not self.is_lost():
+            remove_routers(self._name)
+
+    def _last_replacer(self) -> bytes:
+        from ray.experimental.internal_kv import _internal_kv_get
+
+        return _internal_kv_get(self._key, namespace=NAMESPACE) or b""

@@ -11,12 +11,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from moeray.cluster.narrator import Narrator
-from moeray.cluster.ray_engine import find_supervisors, ray_cluster, supervised, supervisor_name
+from moeray.cluster.ray_engine import ray_cluster, supervised, supervisor_name
 from moeray.cluster.status import EngineStatus, Status
-from moeray.errors import Replaced, StartupError
+from moeray.errors import StartupError
 from moeray.messages import Capacity, Progress
 from moeray.serving.claim import Claim
-from moeray.serving.listening import local_url, reserve_when_free
+from moeray.serving.listening import listen, local_url, reserve_when_free
 from moeray.serving.server_config import ModelConfig, ServerConfig, with_absolute_paths
 
 LEAVING_SECONDS = 30  # for the command of a replaced server to notice, end and free the port
@@ -25,13 +25,14 @@ LEAVING_SECONDS = 30  # for the command of a replaced server to notice, end and 
 class Server:
     """Ray and Serve take seconds to import, so each is imported only once there is work going on behind it."""
 
+    _claim: Claim  # once it runs
+
     def __init__(self, name: str, config: ServerConfig, variables: dict[str, str], picks_layout: bool) -> None:
         self.name, self._variables, self._picks_layout = name, variables, picks_layout
         self.config = replace(config, models=[with_absolute_paths(model) for model in config.models])
         self.can_chat = False
         self.chosen_flags: list[str] = []  # those of a layout that it picked
         self._supervisors: list[Any] = []
-        self._claim: Claim | None = None  # the embedded cluster needs none
         os.environ.update(variables)
 
     @property
@@ -43,24 +44,26 @@ class Server:
         self, ray_address: str | None, replacing: bool, show: Callable[[Progress], None]
     ) -> Iterator[list[Capacity]]:
         """Yields once every engine answers requests, with each model's capacity."""
+        self._claim = Claim(self.name, replacing)
         with contextlib.ExitStack() as stack:
             if not (port_is_taken := replacing and ray_address):  # by the old server, for now
                 self._reserve_port(stack)
             show(Progress("Joining Ray" if ray_address else "Starting Ray"))
             engines = [model.engine for model in self.config.models for _ in range(model.scaling.most_in_all)]
             embedded = stack.enter_context(ray_cluster(ray_address, engines, self._variables, self._prepare))
-            replaced = not embedded and self._make_way(replacing)
+            if port_is_taken:  # a port that routers cannot share is not theirs, and must not cost the old server
+                listen(self.config.host, self.config.port or 0, shared=True).close()
+            replaced = not embedded and self._claim.make()
             if port_is_taken:
                 self._reserve_port(stack, LEAVING_SECONDS if replaced else 0)
             if self._picks_layout:
                 self._pick_layout(show)
             while not self._start_supervisors(stack, embedded):
-                self._make_way(replacing)
+                self._claim.make()
             show(Progress("Starting the workers"))
             from moeray.serving.deployment import start_routers
 
-            if not embedded:  # which ends as a whole
-                stack.callback(self._remove_routers)
+            stack.callback(self._claim.give_up)
             start_routers(self.name, self.config, self._supervisors)
             yield self._wait_until_ready(show)
 
@@ -77,21 +80,8 @@ class Server:
         """Refuses new requests, and gives the live ones this long to finish."""
         from moeray.serving.deployment import drain_routers
 
-        if not self._is_replaced():
+        if not self._claim.is_lost():
             drain_routers(self.name, seconds)
-
-    def _remove_routers(self) -> None:
-        from moeray.serving.deployment import remove_routers
-
-        if not self._is_replaced():
-            remove_routers(self.name)
-
-    def _is_replaced(self) -> bool:
-        return self._claim is not None and self._claim.is_lost()
-
-    def _end_if_replaced(self) -> None:
-        if self._is_replaced():
-            raise Replaced(f"Another command has replaced the server named {self.name}.")
 
     def _prepare(self) -> None:
         """What a router would refuse is found now, and not after minutes of loading weights."""
@@ -113,22 +103,6 @@ class Server:
         holder = stack.enter_context(reserve_when_free(self.config.host, self.config.port or 0, seconds))
         self.config = replace(self.config, port=holder.getsockname()[1])
 
-    def _make_way(self, replacing: bool) -> bool:
-        """Returns whether there was a server to replace."""
-        import ray
-
-        from moeray.serving.deployment import has_routers, remove_routers
-
-        self._claim = Claim(self.name, replacing)
-        supervisors = find_supervisors(self.name)
-        if (taken := bool(supervisors) or has_routers(self.name)) and not replacing:
-            raise StartupError(f"the cluster has a server named {self.name}; give another --name, or --replace it")
-        if replacing:
-            remove_routers(self.name)
-            for supervisor in supervisors:
-                ray.kill(supervisor)
-        return taken
-
     def _start_supervisors(self, stack: contextlib.ExitStack, embedded: bool) -> bool:
         """Returns False if a command that started together with this one has got their names first."""
         from ray.exceptions import ActorAlreadyExistsError
@@ -138,7 +112,7 @@ class Server:
             for number, model in enumerate(self.config.models):
                 arguments, name = self.config.supervisor_arguments(model), f"{self.name}/{supervisor_name(number)}"
                 self._supervisors.append(stack.enter_context(supervised(*arguments, embedded=embedded, name=name)))
-        self._end_if_replaced()
+        self._claim.check()
         return len(self._supervisors) == len(self.config.models)
 
     def _statuses(self) -> list[Status]:
@@ -146,7 +120,7 @@ class Server:
 
         statuses = [asyncio.run(SupervisorLink(supervisor).status()) for supervisor in self._supervisors]
         if any(status.failure for status in statuses):
-            self._end_if_replaced()
+            self._claim.check()
         return statuses
 
     def _engines(self, statuses: list[Status]) -> dict[str, EngineStatus]:
@@ -162,7 +136,7 @@ class Server:
 
         while True:
             statuses = self._statuses()
-            self._end_if_replaced()  # its routers go before its supervisors
+            self._claim.check()  # its routers go before its supervisors
             failures = [each.failure for each in statuses] + [each.failure for each in self._engines(statuses).values()]
             if failure := next(filter(None, failures), None):
                 raise StartupError(failure)

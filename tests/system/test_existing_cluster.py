@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -64,6 +65,12 @@ def test_replacing_a_server_ends_its_command_which_leaves_the_new_one_alone(addr
     joining = ("--ray-address", address, "--device", "cpu", "--replace")
     with contextlib.ExitStack() as servers:
         first = servers.enter_context(Server(tiny_moe, *joining))
+        with socket.create_server(("127.0.0.1", 0)) as other:
+            mistaken = Server(tiny_moe, *joining, "--port", str(other.getsockname()[1]))
+            servers.callback(mistaken.stop)
+            assert mistaken.process.wait(timeout=120) == 1 and "is in use" in mistaken.output
+        assert complete(first.url, first.model)["choices"]
+
         second = servers.enter_context(Server(tiny_moe, *joining, "--port", first.url.rpartition(":")[2]))
         assert first.process.wait(timeout=120) == 0
         assert "has replaced" in first.output
