@@ -18,7 +18,7 @@ from moeray.errors import StartupError
 from moeray.serving.commands.server_flags import SERVER_FLAGS
 from moeray.serving.deployment import Router, router_deployment
 from moeray.serving.response_store import MemoryStore
-from moeray.serving.server_config import ServerConfig, read_args
+from moeray.serving.server_config import ServerConfig, read_args, with_pinned_commits
 from moeray.serving.shared_store import SharedStore
 
 STORE = "moeray-responses"
@@ -26,7 +26,7 @@ STORE = "moeray-responses"
 
 def build_app(args: dict[str, Any]) -> serve.Application:
     """Takes the `args` of a Serve config. Serve owns the supervisors, so the engines end with the application."""
-    config = read_args(args)
+    config = with_pinned_commits(read_args(args))
     if config.port == 0:
         raise StartupError("port 0 would give each router a port that nobody knows; name one, or leave it out")
     options = {"num_cpus": 0, "resources": config.supervisor_resources}

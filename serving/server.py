@@ -17,7 +17,7 @@ from moeray.errors import StartupError
 from moeray.messages import Capacity, Progress
 from moeray.serving.claim import Claim
 from moeray.serving.listening import listen, local_url, reserve_when_free
-from moeray.serving.server_config import ModelConfig, ServerConfig, with_absolute_paths
+from moeray.serving.server_config import ModelConfig, ServerConfig, with_absolute_paths, with_pinned_commits
 
 LEAVING_SECONDS = 30  # for the command of a replaced server to notice, end and free the port
 
@@ -87,6 +87,7 @@ class Server:
         """What a router would refuse is found now, and not after minutes of loading weights."""
         if self.config.require_api_key and not self.config.models[0].settings.api_key:
             raise StartupError("require_api_key is set, and there is no key; set MOERAY_API_KEY")
+        self.config = with_pinned_commits(self.config)
         self.can_chat, *_ = map(can_chat, self.config.models)
         importlib.import_module("moeray.serving.deployment")
 

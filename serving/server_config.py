@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from moeray.cluster.scaling import Scaling
 from moeray.config import EngineConfig, absolute
 from moeray.errors import StartupError
+from moeray.hub import pinned
 from moeray.serving.commands.engine_flags import ENGINE_FLAGS
 from moeray.serving.commands.server_flags import SCALING_FLAGS, SERVER_FLAGS
 from moeray.serving.settings import ServerSettings
@@ -116,6 +117,11 @@ def convert(values: Mapping[str, Any], kind: type[T], place: str) -> T:
             except typer.BadParameter as error:
                 raise StartupError(f"{key} in {place}: {error}") from None
     return struct
+
+
+def with_pinned_commits(config: ServerConfig) -> ServerConfig:
+    """So that an engine or a router that starts days later has the same weights and tokenizer as the others."""
+    return replace(config, models=[replace(model, engine=pinned(model.engine)) for model in config.models])
 
 
 def with_absolute_paths(model: ModelConfig) -> ModelConfig:

@@ -104,6 +104,14 @@ def test_a_pinned_revision_holds_for_later_processes(server, tmp_path):
         assert hub.pinned(config := EngineConfig(model=model, revision="main")) == config
 
 
+def test_an_application_hands_one_commit_to_its_routers_and_engines(server):
+    from moeray import build_app
+
+    router = build_app({"models": [{"model": MODEL}]})._bound_deployment
+    [config], supervisor = router.init_args, router._deployment_config.deployment_actors[-1]
+    assert config.models[0].engine.revision == supervisor.init_args[0]["revision"] == OLD
+
+
 @pytest.mark.timeout(60)
 def test_a_cached_model_loads_while_the_hub_is_silent(server, monkeypatch):
     weights()

@@ -16,12 +16,13 @@ from moeray.serving.server_config import read_args, read_file
 [EXAMPLE] = re.findall(r"```yaml\n(.*?)```", (Path(__file__).parents[2] / "docs/scaling.md").read_text(), re.DOTALL)
 
 
-def test_the_documented_file_is_one_for_serve_and_builds(tmp_path):
+def test_the_documented_file_is_one_for_serve_and_builds(tmp_path, monkeypatch):
     from ray import serve
     from ray.serve.schema import ServeDeploySchema
 
     from moeray import build_app
 
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     [application] = ServeDeploySchema(**yaml.safe_load(EXAMPLE)).applications
     assert isinstance(build_app(application.args), serve.Application)
     (path := tmp_path / "saved-on-windows.yaml").write_bytes(("\ufeff\n" + EXAMPLE).replace("\n", "\r\n").encode())
