@@ -45,7 +45,8 @@ def test_killed_router_ends_its_own_streams_alone_and_sigterm_drains_every_route
         while not all(holders()):  # the kernel chooses a connection's router
             streams.append(stack.enter_context(endless_stream(server)))
         lost, kept = holders()
-        server.processes("ray::ServeReplica")[0].kill()
+        (router := server.processes("ray::ServeReplica")[0]).kill()
+        router.wait(60)  # its socket takes connections until it has gone
         wait_for(lambda: health(server) == 200 and metric(server, "vllm:num_requests_running") == kept)
         while len(holders()) < 2 or not all(holders()):  # until its successor has a stream too
             with contextlib.ExitStack() as trial:
