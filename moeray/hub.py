@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
 import functools
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,9 @@ SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 class Commit(NamedTuple):
     hash: str
     is_confirmed: bool  # by the Hub; if not, the cache named it
+
+
+_commits: dict[tuple[str, str | None], Commit] = {}
 
 
 def model_folder(model: str, revision: str | None, files: list[str] = SMALL_FILES) -> Path:
@@ -37,7 +41,7 @@ def pinned(config: EngineConfig) -> EngineConfig:
 
 
 def _pinned_revision(model: str, revision: str | None) -> str | None:
-    if _is_path(model):
+    if _is_path(model) or re.fullmatch("[0-9a-f]{40}", revision or ""):
         return revision
     try:
         return _commit(model, revision).hash
@@ -49,8 +53,14 @@ def _is_path(model: str) -> bool:
     return model.startswith(("/", ".", "~")) or Path(model).exists()
 
 
-@functools.cache
 def _commit(model: str, revision: str | None) -> Commit:
+    if (model, revision) not in _commits:
+        commit = _look_up(model, revision)
+        _commits[model, revision] = _commits[model, commit.hash] = commit  # once pinned, it is asked for by its hash
+    return _commits[model, revision]
+
+
+def _look_up(model: str, revision: str | None) -> Commit:
     from huggingface_hub import HfApi
     from huggingface_hub.errors import RevisionNotFoundError, RevisionResolutionError
 
@@ -72,7 +82,7 @@ def _download(model: str, revision: str | None, files: tuple[str, ...]) -> Path:
     try:
         return _snapshot(model, _commit(model, revision), files)
     except Exception as error:  # the Hub's client raises OS, value and HTTP errors with no common base
-        _commit.cache_clear()  # the Hub may be back for the next try
+        _commits.clear()  # the Hub may be back for the next try
         cause = str(error).strip().partition("\n")[0]
         raise StartupError(
             f"{model} is not a folder, and could not be fetched from the Hub ({cause}); "

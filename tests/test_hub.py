@@ -4,6 +4,7 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 from urllib.parse import urlsplit
 
 import pytest
@@ -54,7 +55,7 @@ def blob(commit, name):
 
 
 def as_a_new_process():
-    hub._commit.cache_clear()
+    hub._commits.clear()
     hub._download.cache_clear()
 
 
@@ -102,6 +103,18 @@ def test_a_pinned_revision_holds_for_later_processes(server, tmp_path):
     assert (weights(pinned.revision), weights(pinned.speculation.revision), weights()) == (OLD, OLD, NEW)
     for model in str(tmp_path), "no/model":
         assert hub.pinned(config := EngineConfig(model=model, revision="main")) == config
+
+
+@pytest.mark.timeout(60)
+def test_a_silent_hub_is_waited_for_once_though_the_revision_is_pinned_on_the_way(server, monkeypatch):
+    weights()
+    fall_silent(server, monkeypatch)
+    with mock.patch.object(hub, "_ping", wraps=hub._ping) as ping:
+        pinned = hub.pinned(EngineConfig(model=MODEL))
+        assert weights(pinned.revision) == OLD
+        as_a_new_process()
+        assert hub.pinned(pinned) == pinned
+    assert ping.call_count == 1
 
 
 def test_an_application_hands_one_commit_to_its_routers_and_engines(server):
