@@ -32,7 +32,7 @@ class Scheduler:
         step = self._new_step(drafts)
         for run in self.rows.continue_streams(step, leave=int(bool(self._unfinished))):
             granted = self._drafts.grant(run, step)
-            if granted or self._grow_or_preempt(run, step):
+            if self._grow_or_preempt(run, step):
                 self._compute(run, step, granted)
         unfinished = list(self._unfinished.values())
         if sum(run.known - run.computed for run in unfinished) > step.budget:
