@@ -85,8 +85,13 @@ class Server:
 
     def _prepare(self) -> None:
         """What a router would refuse is found now, and not after minutes of loading weights."""
-        if self.config.require_api_key and not self.config.models[0].settings.api_key:
+        from moeray.serving.monitoring.request_log import RequestLog
+
+        settings = self.config.models[0].settings
+        if self.config.require_api_key and not settings.api_key:
             raise StartupError("require_api_key is set, and there is no key; set MOERAY_API_KEY")
+        if settings.request_log:
+            RequestLog(settings.request_log)
         self.config = with_pinned_commits(self.config)
         self.can_chat, *_ = map(can_chat, self.config.models)
         importlib.import_module("moeray.serving.deployment")

@@ -129,9 +129,8 @@ def with_absolute_paths(model: ModelConfig) -> ModelConfig:
     engine, settings = model.engine, model.settings
     engine = replace(engine, model=absolute(engine.model), tokenizer=engine.tokenizer and absolute(engine.tokenizer))
     template, log = settings.chat_template, settings.request_log
-    settings = replace(
-        settings, chat_template=template and absolute(template), request_log=log and os.path.abspath(log)
-    )
+    log = log and os.path.abspath(os.path.expanduser(log))
+    settings = replace(settings, chat_template=template and absolute(template), request_log=log)
     return ModelConfig(engine, settings, model.scaling)
 
 

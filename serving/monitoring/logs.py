@@ -15,10 +15,13 @@ request_id: contextvars.ContextVar[str | None] = contextvars.ContextVar("request
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _RAY_PREFIX = re.compile(r"\(([^()]*\bpid=\d+[^()]*)\) ")  # before each line that Ray forwards from an actor
+# As Ray forwards lines, it drops one with the first marker, and keeps only what follows the second.
+_IN_RAY_MARKERS = re.compile("_(?=ray_tqdm_magic_token__)|(?<=:info)_(?=message:)")
 
 
 def _line(fields: dict[str, Any]) -> str:
-    return json.dumps({"time": datetime.now(UTC).isoformat(timespec="milliseconds")} | fields)
+    line = json.dumps({"time": datetime.now(UTC).isoformat(timespec="milliseconds")} | fields)
+    return _IN_RAY_MARKERS.sub(r"\\u005f", line)
 
 
 class _Formatter(logging.Formatter):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import socket
 import subprocess
 import sys
@@ -141,6 +142,25 @@ sys.exit("Error: no")
     ready, _, router, worker, error = map(json.loads, done.stdout.splitlines())
     assert [line["message"] for line in (ready, worker, error)] == ['Ready at "here"', "[1, 2]", "Error: no"]
     assert router == {"time": "then", "request_id": "req_1", "source": "ServeReplica:moeray:Router pid=7, ip=192.0.2.1"}
+
+
+def test_a_clients_text_cannot_steer_rays_forwarding_of_a_line(folder_of, capsys, loggers_put_back):
+    from ray._private.worker import print_worker_logs
+
+    texts = ["__ray_tqdm_magic_token__", ":info_message:"]
+    with scripted_server(folder_of("qwen"), log_format="json") as server:
+        for text in texts:
+            chat(server, {"x-request-id": text})
+    print_worker_logs({"pid": 7, "lines": capsys.readouterr().err.splitlines()}, sys.stdout, ignore_prefix=True)
+    lines = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [line["caller_request_id"] for line in lines] == texts
+
+
+def test_a_request_log_that_cannot_be_written_is_refused_before_the_model_is_read(tmp_path):
+    flags = ["--port", "0", "--request-log", "~/absent/log"]
+    command = [sys.executable, "-m", "moeray", "serve", "./never-read", *flags]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HOME": str(tmp_path)})
+    assert f"{tmp_path}/absent/log cannot be written" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_ray_is_imported_late_enough_to_keep_lines_that_look_alike():
