@@ -18,14 +18,14 @@ from moeray.errors import StartupError
 from moeray.messages import Capacity, Progress
 from moeray.serving.errors import RequestError
 from moeray.serving.generation.compile_ahead import compile_ahead
-from moeray.serving.generation.model import PreparedPrompt, ServedModel
+from moeray.serving.generation.model import PreparedPrompt, ServedModel, check_token_ids
 from moeray.serving.generation.reader import Choice
 from moeray.serving.generation.request import Chat, Prompt, Request
 from moeray.serving.generation.run import Generation
 from moeray.serving.outputs import RequestOutput, StreamOutput, request_output, stream_output
 from moeray.serving.progress import counting_bar
 from moeray.serving.protocols.openai_chat import ChatFields, read_chat
-from moeray.serving.sampling_params import SamplingParams
+from moeray.serving.sampling_params import SamplingParams, check_kind
 from moeray.serving.settings import ServerSettings
 
 T = TypeVar("T")
@@ -92,10 +92,11 @@ class LLM:
         self.close()
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        check_kind("text", text, str, "a string")
         return self._model.tokenizer.encode(text, add_special_tokens)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
-        return self._model.tokenizer.decode(list(token_ids))
+        return self._model.tokenizer.decode(check_token_ids(token_ids, self.capacity.vocab_size, "token_ids"))
 
     def generate(
         self, prompts: TextPrompt | Sequence[TextPrompt], sampling_params: Params = None, *, use_tqdm: bool = True
@@ -113,6 +114,7 @@ class LLM:
         **chat_fields: Any,
     ) -> list[RequestOutput]:
         """Answers one conversation in OpenAI's form, or a list of them. `chat_fields` are `tools` and the like."""
+        check_kind("messages", messages, list | tuple, "a list")
         batch: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         chats: list[Prompt] = [_chat(conversation, chat_fields) for conversation in batch]
         return self._complete(chats, sampling_params or _CHAT_PARAMS, use_tqdm)
@@ -144,6 +146,7 @@ class LLM:
         return self._prepare(_prompt(prompt), params or SamplingParams())
 
     def _prepare(self, prompt: Prompt, params: SamplingParams) -> PreparedPrompt:
+        check_kind("sampling_params", params, SamplingParams, "a SamplingParams")
         request = Request(prompts=[prompt], params=params)
         if attachments := request.attachments:
             self._wait(self._model.vision.load(attachments))
@@ -152,7 +155,7 @@ class LLM:
     def _complete(
         self, prompts: list[Prompt], params: SamplingParams | Sequence[SamplingParams], show: bool
     ) -> list[RequestOutput]:
-        each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
+        each: Sequence[Any] = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts and {len(each)} sampling_params", "sampling_params")
         prepared = []

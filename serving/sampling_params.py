@@ -1,7 +1,8 @@
 """How a request picks its tokens and when it ends, as callers of the Python API and the protocols state it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Number
 from typing import Any
 
 from moeray.serving import limits
@@ -43,6 +44,24 @@ class StructuredOutputsParams:
             raise RequestError(
                 "structured_outputs takes exactly one of json, json_object, regex and choice", "structured_outputs"
             )
+        check_kind("json", self.json, dict | str | None, "a dict or a string")
+        check_kind("regex", self.regex, str | None, "a string")
+        check_kind("choice", self.choice, list | tuple | None, "a list of strings")
+        for choice in self.choice or ():
+            check_kind("choice", choice, str, "a list of strings")
+
+    @property
+    def is_json(self) -> bool:
+        return self.json is not None or self.json_object
+
+
+_KINDS: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("n", "min_tokens", "presence_penalty", "frequency_penalty"), (Number, "a number")),
+    "logit_bias": (Mapping | None, "a dict"),
+    "stop": (Collection | None, "a string or a list of them"),
+    "stop_token_ids": (Collection | None, "a list"),
+    "structured_outputs": (StructuredOutputsParams | None, "a StructuredOutputsParams"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +96,8 @@ class SamplingParams:
     thinking_token_budget: int | None = None
 
     def __post_init__(self) -> None:
+        for name, (kind, in_words) in _KINDS.items():
+            check_kind(name, getattr(self, name), kind, in_words)
         for name, (low, high) in _WHOLE_RANGES.items():
             check_number(name, getattr(self, name), low, high, whole=True)
         for name, (least, most) in _REAL_RANGES.items():
@@ -94,6 +115,11 @@ class SamplingParams:
     @property
     def stop_strings(self) -> list[str]:
         return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop or ()) if stop]
+
+
+def check_kind(name: str, value: Any, kind: Any, in_words: str) -> None:
+    if not isinstance(value, kind):
+        raise RequestError(f"{name} must be {in_words}, not {value!r:.40}", name)
 
 
 def check_number(name: str, value: Any, low: float, high: float, *, whole: bool = False) -> None:

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from moeray import LLM, GenerationError, RequestError, SamplingParams, StartupError
+from moeray import LLM, GenerationError, RequestError, SamplingParams, StartupError, StructuredOutputsParams
 from tests.serving.samples import CHAT_TOOL, HELLO, calls_in
 from tests.serving.scripted import eventually
 
@@ -112,7 +112,27 @@ def test_a_bad_option_is_refused_by_name(engine, options):
         LLM(engine.folder, **options)
 
 
-@pytest.mark.parametrize("fields", [{"temperature": float("nan")}, {"n": 1.5}, {"top_p": "1"}, {"min_tokens": 17}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"temperature": float("nan")}, {"n": 1.5}, {"top_p": "1"}, {"min_tokens": 17}, {"n": None}),
+        *({"stop": 2}, {"stop_token_ids": 2}, {"logit_bias": [1]}, {"structured_outputs": {"choice": ["a"]}}),
+    ],
+)
 def test_sampling_params_refuse_a_bad_value_when_made(fields):
-    with pytest.raises(ValueError, match=next(iter(fields))):
+    with pytest.raises(RequestError, match=next(iter(fields))):
         SamplingParams(**fields)
+
+
+def test_an_argument_of_the_wrong_kind_is_refused_by_name(llm):
+    calls = {
+        "choice": lambda: StructuredOutputsParams(choice="yes"),
+        "sampling_params": lambda: llm.generate("a", {"max_tokens": 2}),
+        "messages": lambda: llm.chat(HELLO[0]),
+        "text": lambda: llm.tokenize(["a"]),
+        "token_ids": lambda: llm.detokenize([10**6]),
+    }
+    for name, call in calls.items():
+        with pytest.raises(RequestError) as refusal:
+            call()
+        assert refusal.value.param == name
