@@ -89,11 +89,11 @@ def _submit(
 
     Unless `media` is None, a text is sent as a user's message, after those parts.
     """
-    from moeray.serving.protocols import openai_chat, openai_completions
+    from moeray.serving.protocols import openai_chat, openai_completions, wire
 
     if entry.error:
         raise RequestError(entry.error)
-    body = sampling | entry.fields
+    wire.refuse_fields(body := sampling | entry.fields, ["echo"])
     if "messages" in body:
         body["messages"] = with_files(body["messages"], folder)
     elif media is not None and isinstance(body.get("prompt"), str):
@@ -107,6 +107,8 @@ def _submit(
     if len(request.prompts) != 1:
         raise RequestError("prompt must be one string, or one list of token ids")
     text = request.prompts[0]
+    if isinstance(text, str) and not request.add_special_tokens:
+        text = llm.tokenize(text, add_special_tokens=False)
     return llm.submit(text if isinstance(text, str) else {"prompt_token_ids": text}, request.params)
 
 
@@ -119,7 +121,7 @@ def _write_all(
         for entry, running in _started(entries, submit, advance, _BATCHES_AHEAD * llm.capacity.max_num_seqs):
             record = {"line": entry.line} | {key: entry.fields[key] for key in ("id", "prompt") if key in entry.fields}
             try:
-                record |= _result(running.result())
+                record |= _result(running.result(), bool(entry.fields.get("return_token_ids")))
             except (RequestError, GenerationError) as error:
                 failed += 1
                 record["error"] = str(error)
@@ -146,13 +148,17 @@ def _started(
     yield from window
 
 
-def _result(result: "RequestOutput") -> dict[str, Any]:
+def _result(result: "RequestOutput", with_ids: bool) -> dict[str, Any]:
     choices = []
     for output in result.outputs:
+        optional: dict[str, Any]
         optional = {"reasoning": output.reasoning, "tool_calls": output.tool_calls, "logprobs": output.logprobs}
+        optional["token_ids"] = output.token_ids if with_ids else None
         choice = {"text": output.text, "finish_reason": output.finish_reason, "output_tokens": len(output.token_ids)}
         choices.append(choice | {name: value for name, value in optional.items() if value})
     about_prompt: dict[str, Any] = {"prompt_tokens": len(result.prompt_token_ids)}
+    if with_ids:
+        about_prompt["prompt_token_ids"] = result.prompt_token_ids
     if result.prompt_logprobs:
         about_prompt["prompt_logprobs"] = result.prompt_logprobs
     return choices[0] | about_prompt | ({"choices": choices} if len(choices) > 1 else {})

@@ -78,7 +78,7 @@ def _models_own(folder: Path, tokenizer: Tokenizer) -> str | None:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text("utf-8-sig")
+        return path.read_text(json.detect_encoding(path.read_bytes()))  # by its byte order mark
     except (OSError, UnicodeDecodeError) as error:
         raise StartupError(f"the chat template {path} cannot be read as UTF-8 ({error})") from error
 

@@ -2,8 +2,11 @@
 
 import json
 import math
+import shutil
 
 import pytest
+from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 from typer.testing import CliRunner
 
 from moeray.errors import StartupError
@@ -62,6 +65,28 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(engine, tmp_path, name,
     result = moeray("generate", engine.folder, "--input", tmp_path / name, "--chat")
     assert [record["prompt"] for record in records(result.stdout)] == ["é one", "{two}"]
     assert engine.prompt == "<|role|>user: {two}<|end|><|role|>assistant:"
+
+
+def test_a_lines_fields_are_honoured_or_refused(engine, tmp_path):
+    folder = shutil.copytree(engine.folder, tmp_path / "model")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    start, ids = tokenizer.token_to_id("<|role|>"), tokenizer.encode("Hello").ids
+    tokenizer.post_processor = TemplateProcessing("<|role|> $A", special_tokens=[("<|role|>", start)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    lines = [
+        {"prompt": "Hello", "return_token_ids": True} | own
+        for own in ({}, {"add_special_tokens": False}, {"echo": True})
+    ]
+    usual, bare, echoed = records(moeray("generate", folder, "-i", "-", input="\n".join(map(json.dumps, lines))).stdout)
+    assert (usual["prompt_token_ids"], bare["prompt_token_ids"]) == ([start, *ids], ids)
+    assert usual["token_ids"][:-1] == engine.script and "echo" in echoed["error"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_template_as_people_save_it_reads_like_a_clean_one(engine, tmp_path, encoding):
+    (path := tmp_path / "a.jinja").write_bytes("é\r\n{{ messages[0].content }}".encode(encoding))
+    moeray("generate", engine.folder, "Hi", "--chat", "--chat-template", path)
+    assert engine.prompt == "é\nHi"
 
 
 def test_generate_will_not_overwrite_its_input(engine, tmp_path):
