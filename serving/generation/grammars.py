@@ -89,14 +89,17 @@ class GrammarWriter:
         return rules
 
     def _opening(self, form: ToolFormat, may_speak_first: bool) -> dict[str, str]:
-        """The rule `opening`: what may come before the first opener, and that opener."""
+        """The rule `opening`: what may come before the first opener, and that opener in any of its spellings."""
         if not form.opener_required:
             return {"opening": '""'}
-        first, *rest = self._pieces(form.openers[0])
         lead = "TEXT?" if may_speak_first else f"{literal(form.lead)}?" if form.lead else ""
-        if first.startswith("<["):
-            return {"opening": " ".join([lead, first, *rest])}
-        return {"opening": " ".join(["LEAD", *rest]), "LEAD": f"{lead} {first}"}  # TEXT alone would swallow `first`
+        rules, spellings = {}, []
+        for place, (first, *rest) in enumerate(map(self._pieces, form.openers)):
+            start = f"{lead} {first}"
+            if not first.startswith("<["):  # one lexeme, as TEXT alone would swallow `first`
+                rules[f"LEAD_{place}"], start = start, f"LEAD_{place}"
+            spellings.append(" ".join([start, *rest]))
+        return rules | {"opening": " | ".join(spellings)}
 
     def _pieces(self, text: str) -> list[str]:
         """`text` as literals, and as ids where it has a marker token, which no literal matches."""
@@ -112,7 +115,7 @@ def _shape(shape: StructuredOutputsParams, field: str) -> dict[str, str]:
     if shape.choice is not None:
         if not shape.choice:
             raise RequestError(f"{field} has no choices; give at least one", field)
-        choices = [json.dumps(choice, ensure_ascii=False) for choice in shape.choice]
+        choices = [literal(choice) or '""' for choice in shape.choice]
         return {"answer": "CHOICE", "CHOICE": " | ".join(choices)}  # as one lexeme, for which there is no limit of 2000
     if shape.json is None:
         return {"answer": json_rule({"type": "object"})}

@@ -23,4 +23,5 @@ def _without_look_around(schema: Schema) -> Schema:
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False) if text else ""
+    """A JSON string, but for DEL, which the grammar's syntax takes only as an escape."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""

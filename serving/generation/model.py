@@ -159,6 +159,9 @@ class ServedModel:
         for name in ("ignore_eos", "min_tokens"):
             if getattr(params, name):
                 raise RequestError(f"{name} cannot be used with a grammar, which decides where the reply ends", name)
+        if chat and (shape := params.structured_outputs) and shape.is_json and _has_begun_json(chat):
+            field = request.format_field
+            raise RequestError(f"{field} starts the JSON anew; leave it out of the message that is continued", field)
         writer = GrammarWriter(self.grammar_trials, self.tokenizer, self.tool_format)
         return writer.write(params.structured_outputs, request.format_field, chat)
 
@@ -212,6 +215,11 @@ class ServedModel:
             grammar=grammar,
             thinking=thinking,
         )
+
+
+def _has_begun_json(chat: Chat) -> bool:
+    content = chat.messages[-1].content
+    return chat.continue_final_message and isinstance(content, str) and content.lstrip().startswith(("{", "["))
 
 
 def _check_totals(prompt: PreparedPrompt, tokens: int, sequences: int) -> None:

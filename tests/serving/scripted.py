@@ -122,7 +122,9 @@ def write_model(folder: Path, family: str, generation_config=None) -> Path:
     )
     tokenizer.train_from_iterator(corpus, trainer)
     tokenizer.add_special_tokens([END, "<|role|>", "<|tool_call|>", "<|python_tag|>"])
-    tokenizer.add_tokens([AddedToken(text) for text in ("<think>", "</think>", "<tool_call>", "</tool_call>")])
+    tokenizer.add_tokens([AddedToken(text) for text in ("<think>", "</think>")])
+    if family != "granite":  # which spells its second opener in plain tokens
+        tokenizer.add_tokens([AddedToken(text) for text in ("<tool_call>", "</tool_call>")])
     tokenizer.add_special_tokens(MARKERS.get(family.partition("_")[0], []))
     folder.mkdir(parents=True, exist_ok=True)
     if family.startswith("deepseek"):

@@ -38,6 +38,7 @@ def allowed_by(server, **fields):
         ({"structured_outputs": {"regex": r"\d+/\d+\n\"\\"}}, '1/2\n"\\', "1/2"),
         ({"structured_outputs": {"regex": r"^a\/b$"}}, "a/b", "a"),
         ({"structured_outputs": {"choice": ["a.b", 'say "🦜"\n', ""]}}, 'say "🦜"\n', "axb"),
+        ({"structured_outputs": {"choice": ["a\x7f"]}}, "a\x7f", "a"),
     ],
 )
 def test_a_structured_output_allows_its_form_alone(server, fields, good, bad):
@@ -69,6 +70,24 @@ def test_a_strict_tool_leaves_the_model_free_to_talk_but_not_to_call_wrongly(ser
     assert allowed("Hello\nthere {1} <b>") and allowed(call)
     assert allowed("Looking.\n" + call)
     assert not allowed(call.replace("city", "town"))
+
+
+@pytest.mark.parametrize("fields", [{}, {"tool_choice": "required"}, {"response_format": {"type": "json_object"}}])
+def test_granite_may_open_a_call_in_plain_text_as_the_real_one_does(server_of, fields):
+    allowed = allowed_by(server_of("granite"), tools=[STRICT_TOOL], **fields)
+    call = calls_in("granite", "Paris").replace("<|tool_call|>", "<tool_call>")
+    assert allowed(call) and not allowed(call.replace("city", "town"))
+    assert allowed("Looking. " + call) == (not fields)
+
+
+def test_json_that_a_continued_message_has_begun_is_refused_and_other_text_may_lead_to_a_form(server):
+    def continuing(text):
+        return {"messages": [*HELLO, {"role": "assistant", "content": text}], "continue_final_message": True}
+
+    response = server.http.post("/v1/chat/completions", json=continuing('{"city":') | {"guided_json": CITY})
+    assert response.status_code == 400 and "guided_json starts" in response.text
+    assert allowed_by(server, guided_json=CITY, **continuing("Here:"))('{"city": "Rome"}')
+    assert allowed_by(server, guided_choice=["a]"], **continuing("["))("a]")
 
 
 def test_a_response_format_leaves_the_tools_callable(server):

@@ -11,7 +11,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from tests.servers import GRANITE, Server
-from tests.serving.samples import ANTHROPIC_TOOL, CHAT_TOOL, RESPONSES_TOOL
+from tests.serving.samples import ANTHROPIC_TOOL, CHAT_TOOL, FUNCTION, RESPONSES_TOOL
 from tests.serving.scripted import Clients
 
 WEATHER = [{"role": "user", "content": "What is the weather in Paris?"}]
@@ -66,6 +66,14 @@ def test_a_two_turn_tool_call_on_messages(granite):
     result = {"type": "tool_result", "tool_use_id": call.id, "content": REPORT}
     messages = [*WEATHER, {"role": "assistant", "content": asking.content}, {"role": "user", "content": [result]}]
     assert "23" in granite.anthropic.messages.create(messages=messages, **fields).content[0].text
+
+
+@pytest.mark.slow
+def test_a_strict_tool_is_called_when_the_model_may_choose(granite):
+    tools = [{"type": "function", "function": FUNCTION | {"strict": True}}]
+    fields = {"model": "m", "messages": WEATHER, "temperature": 0, "max_tokens": 40}
+    [call] = granite.openai.chat.completions.create(tools=tools, **fields).choices[0].message.tool_calls
+    assert call.function.arguments == '{"city": "Paris"}'
 
 
 def test_each_clients_parse_helper_gets_its_model(granite):
