@@ -42,6 +42,7 @@ class Choice:
         self.reasoning_tokens = 0
         self.finish: Finish | None = None
         self.stop_reason: str | int | None = None  # the stop string, or the token among the request's own
+        self.is_cut_short = False  # by the length, or in the middle of a call by one of the request's stops
         self._blocks: list[list[Part]] = []
 
     def add(self, delta: Delta) -> None:
@@ -80,7 +81,7 @@ class SequenceReader:
     def __init__(self, model: ServedModel, prompt: PreparedPrompt, index: int) -> None:
         self.choice = Choice(index, prompt)
         self._params = params = prompt.request.params
-        self._started = False
+        self._started, self._end_tokens = False, model.end_tokens
         chat, opened = prompt.chat, prompt.reasoning_opened
         markers = []
 
@@ -131,8 +132,10 @@ class SequenceReader:
             if ending == "error":
                 raise GenerationError(updates[-1].error or "the engine gave no cause")
             self._end(delta, ending)
+        choice.is_cut_short = delta.finish == "length"
         if delta.finish == "stop" and self._tools is not None and self._tools.calls:
-            delta.finish = "tool_calls"
+            choice.is_cut_short = self._tools.is_inside_call
+            delta.finish = "stop" if choice.is_cut_short else "tool_calls"
         choice.add(delta)
         return delta
 
@@ -177,7 +180,8 @@ class SequenceReader:
             if self._tools.done:
                 delta.finish = "stop"
             elif last:
-                self._tools.flush(parts, cut_short=delta.finish == "length")
+                is_interrupted = self.choice.stop_reason not in (None, *self._end_tokens)
+                self._tools.flush(parts, cut_short=is_interrupted or delta.finish == "length")
         elif text:
             parts.append(Part("text", text))
         for part in parts:

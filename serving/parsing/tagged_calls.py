@@ -22,7 +22,7 @@ class TaggedCallParser:
 
     def __init__(self, form: ToolFormat, tags: Tags, schemas: Mapping[str, Schema], parallel: bool) -> None:
         self.calls = 0
-        self.done = False
+        self.done = self.is_inside_call = False
         self._form, self._tags, self._schemas, self._parallel = form, tags, schemas, parallel
         self._text = ""  # not yet read
         self._ended = self._in_calls = False
@@ -59,13 +59,13 @@ class TaggedCallParser:
 
     def _call(self, name: str) -> Reading[None]:
         self._parts.append(new_call(name))
-        self.calls += 1
+        self.calls, self.is_inside_call = self.calls + 1, True
         self._trimmer = Trimmer(skip_leading=True)
         if self._tags.parameters:
             yield from self._parameters(self._tags.parameters, self._schemas.get(name, {}))
         else:
             yield from self._object()
-        self.done = not self._parallel
+        self.done, self.is_inside_call = not self._parallel, False
 
     def _object(self) -> Reading[None]:
         trimmer, is_empty, end = Trimmer(skip_leading=True), True, self._tags.end.strip()

@@ -29,6 +29,10 @@ class ToolCallParser:
         self._object: CallObject | None = None
         self._announced = False
 
+    @property
+    def is_inside_call(self) -> bool:
+        return self._object is not None and self._announced
+
     def feed(self, text: str, parts: list[Part]) -> None:
         while text and not self.done:
             text = self._feed_calls(text, parts) if self._in_calls else self._feed_text(text, parts)

@@ -117,6 +117,8 @@ class ResponsesReply(BlockReply):
         ending: Json = {"status": "completed", "completed_at": self._completed_at}
         if self._choice.finish == "length":
             ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        elif self._choice.is_cut_short:  # the protocol has no stop strings, and so no reason for this
+            ending = {"status": "incomplete"}
         usage = self._generation.usage()
         counts = {
             "input_tokens": usage.prompt,
@@ -129,7 +131,7 @@ class ResponsesReply(BlockReply):
         return self._head | ending | {"output": output, "usage": counts}
 
     def _finished_item(self, place: int, block: Part) -> Json:
-        cut_short = self._choice.finish == "length" and place == self._choice.block_count - 1
+        cut_short = self._choice.is_cut_short and place == self._choice.block_count - 1
         return self._item(place, block, "incomplete" if cut_short else "completed")
 
     def _item(self, place: int, block: Part, status: str) -> Json:

@@ -28,6 +28,10 @@ def calls_in(family, *cities):
         "qwen": "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls),
         "granite": f"<|tool_call|>[{', '.join(calls)}]",
         "llama": "; ".join(calls),
+        "qwen3_xml": "\n".join(
+            f"<tool_call>\n<function=get_weather>\n<parameter=city>\n{city}\n</parameter>\n</function>\n</tool_call>"
+            for city in cities
+        ),
     }[family]
 
 

@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from tests.serving.samples import CHAT_TOOL, HELLO, calls_in, events_of
+from tests.serving.samples import CHAT_TOOL, HELLO, RESPONSES_TOOL, calls_in, events_of
 from tests.serving.scripted import CONTEXT, scripted_server, write_model
 
 
@@ -201,6 +201,27 @@ def test_a_call_cut_short_finishes_with_length(server, max_tokens):
     server.engine.say(calls_in("qwen", "Llanfairpwllgwyngyll"))
     choice = chat(server, tools=[CHAT_TOOL], tool_choice="required", max_tokens=max_tokens).choices[0]
     assert (choice.finish_reason, choice.message.content or None) == ("length", None)
+
+
+@pytest.mark.parametrize("family", ["qwen", "granite", "llama", "qwen3_xml"])
+def test_a_call_that_a_stop_string_cuts_is_not_reported_as_made(server_of, family):
+    server = server_of(family)
+    server.engine.say("</think>" * (family == "qwen3_xml") + calls_in(family, "New York"))
+    choice = chat(server, tools=[CHAT_TOOL], stop="York").choices[0]
+    assert (choice.finish_reason, choice.stop_reason) == ("stop", "York")
+    assert choice.message.tool_calls[0].function.arguments.rstrip() == '{"city": "New'
+    if family != "llama":  # whose calls have no opener, so that this much could be text
+        assert not chat(server, tools=[CHAT_TOOL], stop="get_w").choices[0].message.content
+
+    response = server.openai.responses.create(
+        model="m", input="Hi", tools=[RESPONSES_TOOL], extra_body={"stop": "York"}
+    )
+    assert response.status == response.output[-1].status == "incomplete"
+
+
+def test_a_stop_string_after_a_call_leaves_it_made(server):
+    server.engine.say(calls_in("qwen", "Paris"))
+    assert chat(server, tools=[CHAT_TOOL], stop="</tool_call>").choices[0].finish_reason == "tool_calls"
 
 
 @pytest.mark.parametrize(
