@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from moeray.serving.errors import RequestError
 from moeray.serving.http.delivery import Delivery
 from moeray.serving.http.guards import OPEN_PATHS
-from moeray.serving.http.replies import error_response, route_path
+from moeray.serving.http.replies import error_response, id_headers, route_path
 from moeray.serving.monitoring import logs
 from moeray.serving.monitoring.metrics import Metrics
 from moeray.serving.monitoring.request_log import RequestLog
@@ -52,7 +52,8 @@ def visit_of(scope: Scope) -> Visit:
 
 def refuse(error: RequestError, scope: Scope) -> Response:
     visit, response = visit_of(scope), error_response(error, scope)
-    visit.error, response.headers["x-request-id"] = error, visit.id
+    visit.error = error
+    response.raw_headers += id_headers(visit.id)
     return response
 
 

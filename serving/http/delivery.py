@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 from moeray.serving.errors import GenerationError, RequestError
 from moeray.serving.generation.reader import Delta
 from moeray.serving.generation.run import Generation
-from moeray.serving.http.replies import error_response, json_response
+from moeray.serving.http.replies import error_response, id_headers, json_response
 from moeray.serving.monitoring.metrics import Metrics
 from moeray.serving.protocols import wire
 
@@ -78,7 +78,7 @@ class Delivery:
             await send({"type": "http.response.body", "body": body, "more_body": more})
             self._writing_since = None
 
-        headers = [*_STREAM_HEADERS, (b"x-request-id", self.reply.id.encode())]
+        headers = [*_STREAM_HEADERS, *id_headers(self.reply.id)]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         if opening := self.reply.opening():
             await write(opening)
@@ -111,7 +111,7 @@ class Delivery:
         except GenerationError as error:
             self.error = error.for_client()
             response = error_response(self.error, scope)
-        response.headers["x-request-id"] = self.reply.id
+        response.raw_headers += id_headers(self.reply.id)
         await response(scope, receive, send)
 
 

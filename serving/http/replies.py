@@ -13,6 +13,11 @@ def json_response(value: Any, status: int = 200, headers: dict[str, str] | None 
     return Response(wire.encode(value), status, headers, "application/json")
 
 
+def id_headers(id: str) -> list[tuple[bytes, bytes]]:
+    """OpenAI's clients read the first, and Anthropic's the second."""
+    return [(name, id.encode()) for name in (b"x-request-id", b"request-id")]
+
+
 def route_path(scope: Scope) -> str:
     return scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
 

@@ -106,7 +106,7 @@ def read(json: Json) -> tuple[MessagesBody, Request]:
         [read_chat(json)],
         fields.shape_of("output_config.format", body.output_config.format or body.output_format),
         max_tokens=body.max_tokens,
-        stop=body.stop_sequences or body.stop,
+        stop=body.stop_sequences + ([body.stop] if isinstance(body.stop, str) else body.stop or []),
         thinking_token_budget=body.thinking.budget_tokens or body.thinking_token_budget,
     )
 

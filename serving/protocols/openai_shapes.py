@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from typing import Any, Literal
 
 import msgspec
@@ -58,7 +59,13 @@ class _AllowedTools(msgspec.Struct):
     mode: Literal["auto", "required"] = "auto"
 
 
-def tool_choice_options(choice: Literal["auto", "none", "required"] | Json) -> Json:
+def _function_name(tool: Json, at: str) -> str:
+    return convert(function_of(tool, at), _Named, at).name
+
+
+def tool_choice_options(
+    choice: Literal["auto", "none", "required"] | Json, name_of: Callable[[Json, str], str] = _function_name
+) -> Json:
     """A `Chat`'s fields for `tool_choice`."""
     if isinstance(choice, str):
         return {"tool_choice": choice}
@@ -67,8 +74,7 @@ def tool_choice_options(choice: Literal["auto", "none", "required"] | Json) -> J
         allowed = convert(choice.get("allowed_tools", choice), _AllowedTools, at)
     else:
         allowed = _AllowedTools([choice], "required")
-    names = [convert(function_of(tool, at), _Named, at).name for tool in allowed.tools]
-    return {"tool_choice": allowed.mode, "allowed_tools": names}
+    return {"tool_choice": allowed.mode, "allowed_tools": [name_of(tool, at) for tool in allowed.tools]}
 
 
 class StreamOptions(msgspec.Struct):

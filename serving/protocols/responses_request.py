@@ -1,5 +1,7 @@
 """Reads a request to OpenAI's /v1/responses."""
 
+import functools
+from collections import defaultdict
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -54,6 +56,11 @@ class Function(NamedTuple):
     namespace: str | None
     tool: Tool
     is_custom: bool
+
+
+class _Chosen(msgspec.Struct):
+    name: str
+    namespace: str | None = None
 
 
 class _OutputItem(msgspec.Struct):
@@ -130,6 +137,15 @@ def full_name(namespace: str | None, name: str) -> str:
     return namespace + NAMESPACE_JOIN + name if namespace else name
 
 
+def _chosen_name(spaces_of: dict[str, list[str | None]], tool: Json, at: str) -> str:
+    """The model's name for a tool in `tool_choice`, which need not give a namespace if only one has that name."""
+    chosen = wire.convert(tool if tool.get("type") == "custom" else function_of(tool, at), _Chosen, at)
+    spaces = spaces_of.get(chosen.name, [None])
+    if chosen.namespace is None and None not in spaces and len(spaces) > 1:
+        raise RequestError(f"{at}: several namespaces have a tool {chosen.name!r:.80}; give its namespace", at)
+    return full_name(chosen.namespace or (None if None in spaces else spaces[0]), chosen.name)
+
+
 def read(json: Json, history: list[Any]) -> tuple[ResponsesBody, Request]:
     """`history` is the items of the conversation that `previous_response_id` names."""
     wire.refuse_fields(json, _REFUSED)
@@ -139,11 +155,14 @@ def read(json: Json, history: list[Any]) -> tuple[ResponsesBody, Request]:
         _add_item(messages, item, f"input[{place}]")
     if not (history or body.items):
         raise RequestError("input is empty; give at least one item", "input")
+    functions, spaces_of = body.functions(), defaultdict(list)
+    for space, tool, _ in functions:
+        spaces_of[tool.name].append(space)
     chat = Chat(
         messages=messages,
-        tools=[msgspec.structs.replace(tool, name=full_name(space, tool.name)) for space, tool, _ in body.functions()],
+        tools=[msgspec.structs.replace(tool, name=full_name(space, tool.name)) for space, tool, _ in functions],
         parallel_tool_calls=body.parallel_tool_calls,
-        **tool_choice_options(body.tool_choice),
+        **tool_choice_options(body.tool_choice, functools.partial(_chosen_name, spaces_of)),
         **fields.effort_options(body.reasoning.effort, body.chat_template_kwargs),
     )
     with_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include

@@ -104,3 +104,9 @@ def test_errors_have_anthropics_shape(server):
     assert refusal.value.body["type"] == "error"
     assert refusal.value.body["error"]["type"] == "invalid_request_error"
     assert refusal.value.body["error"]["message"].startswith("prompt is too long")
+
+
+def test_both_lists_of_stop_strings_apply_and_the_client_finds_the_requests_id(server):
+    fields = {"model": "m", "messages": HELLO, "max_tokens": 9, "stop_sequences": ["x"]}
+    message = server.anthropic.messages.create(**fields, extra_body={"stop": " th"})
+    assert (message.stop_sequence, message._request_id) == (" th", message.id)

@@ -1,6 +1,7 @@
 """The Responses API through OpenAI's client, against a scripted engine."""
 
 import asyncio
+import re
 
 import openai
 import pytest
@@ -80,6 +81,27 @@ def test_a_function_in_a_namespace_is_called_by_both_names(server):
     call = create(server, tools=tools).output[0]
     assert (call.namespace, call.name) == ("sky", "get_weather")
     assert "sky__get_weather" in server.engine.prompt
+
+
+@pytest.mark.parametrize(
+    ("choice", "named"),
+    [
+        ({"type": "custom", "name": "patch"}, "patch"),
+        ({"type": "allowed_tools", "mode": "required", "tools": [{"type": "custom", "name": "patch"}]}, "patch"),
+        ({"type": "function", "name": "now"}, "sky__now"),
+        ({"type": "function", "name": "get_weather", "namespace": "sea"}, "sea__get_weather"),
+        ({"type": "function", "name": "get_weather"}, None),
+    ],
+)
+def test_tool_choice_names_a_custom_tool_or_one_in_a_namespace(server, choice, named):
+    members = {"sky": [RESPONSES_TOOL, RESPONSES_TOOL | {"name": "now"}], "sea": [RESPONSES_TOOL]}
+    tools = [CUSTOM_TOOL, *({"type": "namespace", "name": name, "tools": own} for name, own in members.items())]
+    if named is None:
+        with pytest.raises(openai.BadRequestError, match="give its namespace"):
+            create(server, tools=tools, tool_choice=choice)
+    else:
+        create(server, tools=tools, tool_choice=choice)
+        assert re.findall(r'name\\": \\"(\w+)', server.engine.sampling.grammar) == [named]
 
 
 def test_web_search_beside_an_agents_own_tools_is_left_out_and_the_response_and_the_log_say_so(server, caplog):
