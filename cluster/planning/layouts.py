@@ -1,5 +1,6 @@
 """Lists the ways to lay a model over some GPUs, and picks one."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -48,10 +49,11 @@ def shardings(config: EngineConfig, gpus: int, each_node: int, has_experts: bool
             sizes.add((1, rest))
         for data, stages in sorted((size for size in sizes if size[0] * size[1] == rest), reverse=True):
             for whole in (False, True) if has_experts and tensor > 1 and data == 1 else (data > 1,):
-                yield replace(
-                    config, tensor_parallel_size=tensor, data_parallel_size=data, pipeline_parallel_size=stages,
-                    enable_expert_parallel=whole,
-                )  # fmt: skip
+                with contextlib.suppress(ValueError):  # the other flags rule it out, as drafts do stages
+                    yield replace(
+                        config, tensor_parallel_size=tensor, data_parallel_size=data, pipeline_parallel_size=stages,
+                        enable_expert_parallel=whole,
+                    )  # fmt: skip
 
 
 def lay_out(config: EngineConfig, cluster: Cluster) -> Layout:

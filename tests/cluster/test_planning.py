@@ -71,6 +71,13 @@ def test_the_first_layout_takes_the_fewest_gpus_and_every_command_is_one_that_se
         assert (given["model"], given["hf_overrides"], given["enable_prefix_caching"]) == (model, {"a": "b c"}, False)
 
 
+def test_a_drafter_leaves_out_the_layouts_with_stages(model):
+    def stages(*flags):
+        return {sizes(layout)[2] for layout in json.loads(plan(model, "--gpus", "2xH100", "--json", *flags))}
+
+    assert (stages(), stages("--speculative-config", '{"method": "ngram"}')) == ({1, 2}, {1})
+
+
 def test_engines_are_only_as_many_as_the_nodes_hold_whole(model):
     flags = ["--gpus", "12xH100", "--gpus-per-node", "6", "-tp", "4", "--num-gpu-blocks-override", "10", "--json"]
     [layout] = json.loads(plan(model, *flags))
