@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import random
 import re
 from pathlib import Path
@@ -62,6 +63,8 @@ def bench(
         remote, levels = Remote(url, api_key), []
         try:
             card = await remote.model_card(model_name)
+            if input_len + output_len > (context := card.get("max_model_len") or math.inf):
+                raise GenerationError(f"--input-len and --output-len are too long for a context of {context} tokens")
             if error := (await bench_load.measure(remote, body(card) | {"max_tokens": 2})).error:  # also warms up
                 raise GenerationError(error)
             for count in counts:

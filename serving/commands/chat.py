@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import io
+import json
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -12,7 +14,7 @@ import typer
 from moeray.serving.commands.engine_flags import engine_flags
 from moeray.serving.commands.local_model import load
 from moeray.serving.commands.media_files import Images, Part, Videos, media_parts, user_message
-from moeray.serving.commands.remote import connected, is_url
+from moeray.serving.commands.remote import connected, is_url, refuse_engine_flags
 from moeray.serving.commands.sampling_flags import sampling_flags
 from moeray.serving.errors import GenerationError, RequestError
 from moeray.serving.sampling_params import SamplingParams
@@ -44,10 +46,12 @@ def chat(
     media = media_parts(images, videos)
     params = dataclasses.replace(SamplingParams(max_tokens=None), **sampling)
     fields = {} if thinking is None else {"chat_template_kwargs": {"enable_thinking": thinking}}
+    options = engine_options | {"chat_template": chat_template}
     if is_url(model):
+        refuse_engine_flags(options)
         answering = _remote(model, api_key, model_name, sampling | fields)
     else:
-        answering = _local(model, engine_options | {"chat_template": chat_template}, params, fields)
+        answering = _local(model, options, params, fields)
     opening = [{"role": "system", "content": system}] if system else []
     with answering as answer:
         if quick is not None:
@@ -84,6 +88,8 @@ def _converse(answer: Answer, opening: Messages, media: list[Part]) -> None:
         import readline  # noqa: F401 (gives `input` its history and editing)
 
         typer.echo(_HELP, err=True)
+    elif isinstance(sys.stdin, io.TextIOWrapper) and isinstance(pipe := sys.stdin.buffer, io.BufferedReader):
+        sys.stdin.reconfigure(encoding=json.detect_encoding(pipe.peek(4)), errors="surrogateescape")
     messages, failed = opening, False
     while True:
         try:
@@ -94,7 +100,7 @@ def _converse(answer: Answer, opening: Messages, media: list[Part]) -> None:
             break
         try:
             if command := _SHOW.fullmatch(text):
-                name = [command[2].strip("'\"")]  # a terminal quotes a file that is dropped on it
+                name = [command[2].strip("'\"").replace("\\ ", " ")]  # a terminal quotes a file that is dropped on it
                 media += media_parts(name, None) if command[1] == "image" else media_parts(None, name)
             elif text in ("/help", "/image", "/video"):
                 typer.echo(_HELP, err=True)

@@ -12,10 +12,11 @@ from typing import Annotated, Any
 import typer
 
 from moeray.config import EngineConfig
+from moeray.hub import model_folder
 from moeray.serving import limits
 from moeray.serving.commands import scoring
 from moeray.serving.commands.engine_flags import engine_flags
-from moeray.serving.commands.remote import is_url
+from moeray.serving.commands.remote import is_url, refuse_engine_flags
 from moeray.serving.commands.scoring import Prediction, Stride, Table, Window
 
 LEAST_REST = 1e-6  # the unlisted tokens' share is a difference of float32 sums, and below this it is noise
@@ -36,6 +37,10 @@ def evaluate(
     """Compare configurations on a text, by perplexity, KL divergence and agreement on the likeliest token."""
     sides = [(model, model, engine_options), *((words, *_side(words, model, engine_options)) for words in against)]
     text, tokens, baseline, rows = scoring.read_text(file), None, None, []
+    if not (local := [(source, options) for _, source, options in sides if not is_url(source)]):
+        refuse_engine_flags(engine_options)
+    for source, options in local:  # a wrong name is found before any scoring
+        model_folder(source, options.get("revision"))
     for name, source, options in sides:  # one at a time, so that each has all of the memory
         if is_url(source):
             opened = functools.partial(scoring.remote_scorer, source, model_name, api_key)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import aiohttp
 import msgspec
 
+from moeray.config import EngineConfig
 from moeray.serving.errors import GenerationError, RequestError
 
 _URL = re.compile(r"https?://|[\w.-]+:\d+(/|$)")
@@ -23,6 +24,8 @@ class Remote:
 
     def __init__(self, url: str, api_key: str | None) -> None:
         self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1"
+        if not (api_key := (api_key or "").strip()).isprintable():
+            raise RequestError("--api-key has a line end or another control character inside it")
         self._session = aiohttp.ClientSession(
             headers=_JSON | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
             connector=aiohttp.TCPConnector(limit=0),
@@ -40,11 +43,11 @@ class Remote:
             return cards[0] if cards or name is None else {"id": name}
 
     async def post(self, route: str, body: dict[str, Any], reply: type[Reply]) -> Reply:
-        async with self._request("POST", route, msgspec.json.encode(body)) as response:
+        async with self._request("POST", route, _encoded(body)) as response:
             return msgspec.json.decode(await response.read(), type=reply)
 
     async def chunks(self, route: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any]]:
-        async with self._request("POST", route, msgspec.json.encode(body | {"stream": True})) as response:
+        async with self._request("POST", route, _encoded(body | {"stream": True})) as response:
             async for line in response.content:
                 if not line.startswith(b"data:"):
                     continue
@@ -75,6 +78,13 @@ def is_url(model: str) -> bool:
     return bool(_URL.match(model)) and not os.path.exists(model)
 
 
+def refuse_engine_flags(options: dict[str, Any]) -> None:
+    """For a command that loads no model."""
+    defaults = msgspec.structs.asdict(EngineConfig(model=""))
+    if given := [name for name, value in options.items() if value not in (None, defaults.get(name))]:
+        raise RequestError(f"a server has its own --{given[0].replace('_', '-')}; give that to `moeray serve`")
+
+
 @contextlib.contextmanager
 def connected(url: str, api_key: str | None) -> Iterator[tuple[Remote, asyncio.Runner]]:
     """For a command that blocks: with the runner on which to call it."""
@@ -88,6 +98,13 @@ def connected(url: str, api_key: str | None) -> Iterator[tuple[Remote, asyncio.R
             yield remote, runner
         finally:
             runner.run(remote.close())
+
+
+def _encoded(body: dict[str, Any]) -> bytes:
+    try:
+        return msgspec.json.encode(body)
+    except UnicodeEncodeError:
+        raise RequestError("the text is not UTF-8; save it as that") from None
 
 
 def _cause(body: bytes) -> str:

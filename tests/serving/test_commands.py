@@ -3,6 +3,8 @@
 import json
 import math
 import shutil
+import subprocess
+import sys
 
 import pytest
 from tokenizers import Tokenizer
@@ -12,7 +14,7 @@ from typer.testing import CliRunner
 from moeray.errors import StartupError
 from moeray.serving.cli import app
 from moeray.serving.commands.scoring import windows
-from moeray.serving.errors import GenerationError
+from moeray.serving.errors import GenerationError, RequestError
 
 
 def moeray(*arguments, input=None):
@@ -140,9 +142,36 @@ def test_bench_counts_what_the_server_made_and_draws_it(server, tmp_path):
     assert "Between tokens, p99" in moeray("bench", server.url, "--concurrency", "1", "--request-rate", 1000).stdout
 
 
-def test_bench_stops_at_once_with_the_servers_refusal(server):
+def test_bench_stops_at_once_with_the_servers_error(server):
+    server.engine.say([], then="error")
+    with pytest.raises(GenerationError, match="a worker died"):
+        moeray("bench", server.url)
+
+
+def test_bench_refuses_replies_that_the_context_would_cut(server):
     with pytest.raises(GenerationError, match="too long"):
-        moeray("bench", server.url, "--input-len", 5000)
+        moeray("bench", server.url, "--input-len", 4090)
+
+
+def test_chat_reads_a_pipe_and_a_key_as_people_save_them(server):
+    def chat(data):
+        command = [sys.executable, "-m", "moeray", "chat", server.url, "--api-key", "key\r"]
+        return subprocess.run(command, input=data, capture_output=True)
+
+    assert chat("café\r\n".encode("utf-16")).stdout == b"Hello there\n" and "café<" in server.engine.prompt
+    assert chat("café\n".encode("latin-1")).stderr == b"Error: the text is not UTF-8; save it as that\n"
+
+
+def test_flags_that_a_server_would_not_heed_are_refused(server):
+    for words in ["chat", server.url, "-q", "Hi"], ["eval", server.url, "-", "--against", server.url]:
+        with pytest.raises(RequestError, match="--quantization"):
+            moeray(*words, "--quantization", "int4", input="Hello there")
+
+
+def test_eval_finds_a_wrong_folder_before_it_scores(engine):
+    with pytest.raises(StartupError, match="absent is not a folder"):
+        moeray("eval", engine.folder, "-", "--against", "./absent", input="Hello there")
+    assert not engine.submits
 
 
 def test_bench_given_a_model_says_to_serve_it(tmp_path):
