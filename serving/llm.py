@@ -5,7 +5,7 @@ import contextlib
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
@@ -102,7 +102,7 @@ class LLM:
         self, prompts: TextPrompt | Sequence[TextPrompt], sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. If any prompt is refused, raises `RequestError` and runs none."""
-        batch = [prompts] if isinstance(prompts, str | Mapping) else prompts
+        batch = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else prompts
         return self._complete([_prompt(prompt) for prompt in batch], sampling_params or SamplingParams(), use_tqdm)
 
     def chat(
@@ -114,7 +114,7 @@ class LLM:
         **chat_fields: Any,
     ) -> list[RequestOutput]:
         """Answers one conversation in OpenAI's form, or a list of them. `chat_fields` are `tools` and the like."""
-        check_kind("messages", messages, list | tuple, "a list")
+        check_kind("messages", messages, Sequence, "a list")
         batch: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         chats: list[Prompt] = [_chat(conversation, chat_fields) for conversation in batch]
         return self._complete(chats, sampling_params or _CHAT_PARAMS, use_tqdm)
@@ -155,7 +155,8 @@ class LLM:
     def _complete(
         self, prompts: list[Prompt], params: SamplingParams | Sequence[SamplingParams], show: bool
     ) -> list[RequestOutput]:
-        each: Sequence[Any] = params if isinstance(params, Sequence) else [params] * len(prompts)
+        is_several = isinstance(params, Collection) and not isinstance(params, Mapping)
+        each: Any = params if is_several else [params] * len(prompts)
         if len(each) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts and {len(each)} sampling_params", "sampling_params")
         prepared = []
@@ -225,7 +226,7 @@ def _engine_config(model: str, options: dict[str, Any]) -> EngineConfig:
 
 
 def _prompt(prompt: Any) -> Prompt:
-    if isinstance(prompt, Mapping) and "prompt_token_ids" in prompt:
+    if isinstance(prompt, Mapping) and prompt.get("prompt_token_ids") is not None:
         return list(prompt["prompt_token_ids"])
     text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
     if not isinstance(text, str):

@@ -1,8 +1,7 @@
 """How a request picks its tokens and when it ends, as callers of the Python API and the protocols state it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from numbers import Number
 from typing import Any
 
 from moeray.serving import limits
@@ -27,6 +26,7 @@ _REAL_RANGES = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0.01, 100),
 }
+_NEVER_NONE = {"n", "min_tokens", "presence_penalty", "frequency_penalty"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,16 +39,16 @@ class StructuredOutputsParams:
     choice: list[str] | None = None
 
     def __post_init__(self) -> None:
-        given = [self.json is not None, self.json_object, self.regex is not None, self.choice is not None]
+        given = [self.json is not None, bool(self.json_object), self.regex is not None, self.choice is not None]
         if sum(given) != 1:
             raise RequestError(
                 "structured_outputs takes exactly one of json, json_object, regex and choice", "structured_outputs"
             )
         check_kind("json", self.json, dict | str | None, "a dict or a string")
         check_kind("regex", self.regex, str | None, "a string")
-        check_kind("choice", self.choice, list | tuple | None, "a list of strings")
-        for choice in self.choice or ():
-            check_kind("choice", choice, str, "a list of strings")
+        check_kind("choice", self.choice, Collection | None, "a list of strings")
+        if isinstance(self.choice, str) or not all(isinstance(choice, str) for choice in self.choice or ()):
+            raise RequestError(f"choice must be a list of strings, not {self.choice!r:.40}", "choice")
 
     @property
     def is_json(self) -> bool:
@@ -56,10 +56,9 @@ class StructuredOutputsParams:
 
 
 _KINDS: dict[str, tuple[Any, str]] = {
-    **dict.fromkeys(("n", "min_tokens", "presence_penalty", "frequency_penalty"), (Number, "a number")),
     "logit_bias": (Mapping | None, "a dict"),
     "stop": (Collection | None, "a string or a list of them"),
-    "stop_token_ids": (Collection | None, "a list"),
+    "stop_token_ids": (Sequence | Set | None, "a list"),
     "structured_outputs": (StructuredOutputsParams | None, "a StructuredOutputsParams"),
 }
 
@@ -99,9 +98,9 @@ class SamplingParams:
         for name, (kind, in_words) in _KINDS.items():
             check_kind(name, getattr(self, name), kind, in_words)
         for name, (low, high) in _WHOLE_RANGES.items():
-            check_number(name, getattr(self, name), low, high, whole=True)
+            self._check_range(name, low, high, whole=True)
         for name, (least, most) in _REAL_RANGES.items():
-            check_number(name, getattr(self, name), least, most)
+            self._check_range(name, least, most, whole=False)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens {self.min_tokens} is above max_tokens {self.max_tokens}", "min_tokens")
         check_count("logit_bias", len(self.logit_bias or {}), limits.LOGIT_BIASES)
@@ -111,6 +110,10 @@ class SamplingParams:
         check_stop_strings("stop", self.stop_strings)
         if self.stop_strings and not self.detokenize:
             raise RequestError("stop strings need detokenize=True; use stop_token_ids", "stop")
+
+    def _check_range(self, name: str, low: float, high: float, *, whole: bool) -> None:
+        if (value := getattr(self, name)) is not None or name in _NEVER_NONE:
+            check_number(name, value, low, high, whole=whole)
 
     @property
     def stop_strings(self) -> list[str]:
@@ -123,7 +126,7 @@ def check_kind(name: str, value: Any, kind: Any, in_words: str) -> None:
 
 
 def check_number(name: str, value: Any, low: float, high: float, *, whole: bool = False) -> None:
-    if value is not None and not (hasattr(value, "__index__" if whole else "__float__") and low <= value <= high):
+    if not (hasattr(value, "__index__" if whole else "__float__") and low <= value <= high):
         kind = "a whole number" if whole else "a number"
         raise RequestError(f"{name} must be {kind} from {low} to {high}, not {value!r:.40}", name)
 

@@ -116,7 +116,13 @@ def test_a_bad_option_is_refused_by_name(engine, options):
     "fields",
     [
         *({"temperature": float("nan")}, {"n": 1.5}, {"top_p": "1"}, {"min_tokens": 17}, {"n": None}),
-        *({"stop": 2}, {"stop_token_ids": 2}, {"logit_bias": [1]}, {"structured_outputs": {"choice": ["a"]}}),
+        *(
+            {"stop": 2},
+            {"stop_token_ids": 2},
+            {"logit_bias": [1]},
+            {"logit_bias": {5: None}},
+            {"structured_outputs": {"choice": ["a"]}},
+        ),
     ],
 )
 def test_sampling_params_refuse_a_bad_value_when_made(fields):
@@ -124,10 +130,17 @@ def test_sampling_params_refuse_a_bad_value_when_made(fields):
         SamplingParams(**fields)
 
 
+def test_other_collections_serve_as_lists(llm, engine):
+    params = {"a": SamplingParams(structured_outputs=StructuredOutputsParams(choice={"yes"}), stop_token_ids={7})}
+    llm.generate(params.keys(), params.values())
+    assert '"yes"' in engine.sampling.grammar and 7 in engine.sampling.stop_token_ids
+
+
 def test_an_argument_of_the_wrong_kind_is_refused_by_name(llm):
     calls = {
         "choice": lambda: StructuredOutputsParams(choice="yes"),
         "sampling_params": lambda: llm.generate("a", {"max_tokens": 2}),
+        "prompt": lambda: llm.generate(None),
         "messages": lambda: llm.chat(HELLO[0]),
         "text": lambda: llm.tokenize(["a"]),
         "token_ids": lambda: llm.detokenize([10**6]),
