@@ -1,6 +1,7 @@
 """Writes structured outputs and enforced tool calls as one llguidance grammar, and refuses one that cannot compile."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
 import msgspec
@@ -46,6 +47,8 @@ class GrammarWriter:
                 may_speak_first = bool(choices) and shape is None and self._form.opener_required
                 rules |= self._opening(self._form, may_speak_first)
                 choices.append("opening calls")
+                if may_speak_first and self._form.bare:  # the model may leave out the opener, and the list too
+                    choices += ["calls", "call"]
         lark = "\n".join([f"start: {' | '.join(choices)}", *(f"{name}: {rule}" for name, rule in rules.items())])
         return self._checked(lark, [field] * (shape is not None) + ["tools"] * ("calls" in rules or shape is None))
 
@@ -61,7 +64,7 @@ class GrammarWriter:
 
     def _free_text(self, form: ToolFormat) -> str:
         """Any text that the parser would not take for a call."""
-        text = rf"/\s*[^\s\{form.bare}](?s:.*)/" if form.bare else "/(?s:.+)/"
+        text = rf"/\s*[^\s{re.escape(form.bare)}](?s:.*)/" if form.bare else "/(?s:.+)/"
         return f"{text} & ~(/(?s:.*)/ ({' | '.join(map(literal, form.openers))}) /(?s:.*)/)"
 
     def _calls(self, form: ToolFormat, tools: list[Tool], chat: Chat) -> dict[str, str]:

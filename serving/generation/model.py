@@ -219,7 +219,8 @@ class ServedModel:
 
 def _has_begun_json(chat: Chat) -> bool:
     content = chat.messages[-1].content
-    return chat.continue_final_message and isinstance(content, str) and content.lstrip().startswith(("{", "["))
+    text = content if chat.continue_final_message and isinstance(content, str) else ""
+    return text.count("{") > text.count("}") or text.count("[") > text.count("]")
 
 
 def _check_totals(prompt: PreparedPrompt, tokens: int, sequences: int) -> None:

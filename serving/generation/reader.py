@@ -81,7 +81,7 @@ class SequenceReader:
     def __init__(self, model: ServedModel, prompt: PreparedPrompt, index: int) -> None:
         self.choice = Choice(index, prompt)
         self._params = params = prompt.request.params
-        self._started, self._end_tokens = False, model.end_tokens
+        self._model, self._started = model, False
         chat, opened = prompt.chat, prompt.reasoning_opened
         markers = []
 
@@ -160,6 +160,13 @@ class SequenceReader:
             length = len(self.choice.tokens) + len(delta.tokens) - (ending == "stop")
             self._parse(self._detokenizer.flush(), delta, length, last=True)
 
+    def _is_interrupted(self) -> bool:
+        """Whether one of the request's stops ended it, and not one that the model ends a reply or a call with."""
+        stop, model = self.choice.stop_reason, self._model
+        if stop is None or stop in model.end_tokens or model.tool_format is None:
+            return False
+        return not model.tool_format.is_closing(stop if isinstance(stop, str) else model.tokenizer.token_text(stop))
+
     def _parse(self, text: str, delta: Delta, length: int, last: bool = False) -> None:
         """Takes the text that brought the output to `length` tokens. At the `last`, stages give up what they hold."""
         parts: list[Part] = []
@@ -180,8 +187,7 @@ class SequenceReader:
             if self._tools.done:
                 delta.finish = "stop"
             elif last:
-                is_interrupted = self.choice.stop_reason not in (None, *self._end_tokens)
-                self._tools.flush(parts, cut_short=is_interrupted or delta.finish == "length")
+                self._tools.flush(parts, cut_short=delta.finish == "length" or self._is_interrupted())
         elif text:
             parts.append(Part("text", text))
         for part in parts:

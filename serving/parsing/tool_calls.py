@@ -53,7 +53,7 @@ class ToolCallParser:
     def _feed_text(self, text: str, parts: list[Part]) -> str:
         if self._may_be_bare and (head := text.lstrip()):
             self._may_be_bare = False
-            if head[0] == self._form.bare:
+            if head[0] in self._form.bare:
                 self._say(text[: -len(head)], parts)
                 self._in_calls = True
                 return head

@@ -48,7 +48,7 @@ class ToolFormat:
     between: str | None = None  # None gives each call an opener and a closer of its own
     lead: str = ""  # comes before the first opener even when there is no text
     tags: Tags | None = None
-    bare: str = ""  # a reply that starts with this character may be calls with no opener
+    bare: str = ""  # a reply that starts with one of these characters may be calls with no opener
     opener_required: bool = True
     arguments_key: str = "arguments"
     one_call_per_turn: bool = False  # the template refuses a message with two calls
@@ -59,6 +59,11 @@ class ToolFormat:
         """The strings that a parser looks for."""
         own = [self.tags.start, self.tags.name_end, self.tags.end] if self.tags else []
         return [*self.openers, self.closer, *own]
+
+    def is_closing(self, text: str) -> bool:
+        """Whether `text` is the tag that ends a call, or a group of them."""
+        ends = self.closer, self.tags.end if self.tags else ""
+        return (tag := text.strip()).startswith("<") and any(end.rstrip().endswith(tag) for end in ends)
 
     def write(self, calls: list[tuple[str, Any]]) -> str:
         """(name, arguments) pairs, as the model would have written them."""
@@ -100,7 +105,7 @@ def _dsml(block: str, space: str = "") -> ToolFormat:
 
 
 HERMES = ToolFormat(openers=("<tool_call>",), before="\n", after="\n", closer="</tool_call>")
-GRANITE = ToolFormat(openers=("<|tool_call|>", "<tool_call>"), before="[", between=", ", closer="]", bare="[")
+GRANITE = ToolFormat(openers=("<|tool_call|>", "<tool_call>"), before="[", between=", ", closer="]", bare="[{")
 LLAMA = ToolFormat(
     openers=("<|python_tag|>",),
     between="; ",

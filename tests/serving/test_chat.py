@@ -219,14 +219,25 @@ def test_a_call_that_a_stop_string_cuts_is_not_reported_as_made(server_of, famil
     assert response.status == response.output[-1].status == "incomplete"
 
 
-def test_a_stop_string_after_a_call_leaves_it_made(server):
-    server.engine.say(calls_in("qwen", "Paris"))
-    assert chat(server, tools=[CHAT_TOOL], stop="</tool_call>").choices[0].finish_reason == "tool_calls"
+@pytest.mark.parametrize(("family", "stop"), [("qwen", "</tool_call>"), ("qwen3_xml", "</function>")])
+def test_a_stop_at_a_calls_end_leaves_it_made(server_of, family, stop):
+    server = server_of(family)
+    server.engine.say("</think>" * (family == "qwen3_xml") + calls_in(family, "Paris"))
+    choice = chat(server, tools=[CHAT_TOOL], stop=stop).choices[0]
+    assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments) == (
+        "tool_calls",
+        '{"city": "Paris"}',
+    )
 
 
 @pytest.mark.parametrize(
     ("family", "text"),
-    [("llama", '{"name": "Ada", "age": 36}'), ("granite", "[1] See {this}. "), ("qwen", "Write <tool_call> tags.")],
+    [
+        ("llama", '{"name": "Ada", "age": 36}'),
+        ("granite", "[1] See {this}. "),
+        ("granite", '{"name": "Ada"}'),
+        ("qwen", "Write <tool_call> tags."),
+    ],
 )
 def test_text_that_only_looks_like_a_call_stays_text(server_of, family, text):
     server = server_of(family)

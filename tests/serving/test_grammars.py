@@ -80,13 +80,24 @@ def test_granite_may_open_a_call_in_plain_text_as_the_real_one_does(server_of, f
     assert allowed("Looking. " + call) == (not fields)
 
 
+def test_granite_may_leave_out_the_opener_and_the_list_as_the_real_one_does(server_of):
+    server, calls = server_of("granite"), calls_in("granite", "Paris").removeprefix("<|tool_call|>")
+    allowed = allowed_by(server, tools=[STRICT_TOOL])
+    for bare in calls, calls[1:-1]:
+        assert allowed(bare) and not allowed(bare.replace("city", "town"))
+        server.engine.say(bare + "}")  # which it adds, unless a grammar stops it
+        message = server.openai.chat.completions.create(model="m", messages=HELLO, tools=[CHAT_TOOL]).choices[0].message
+        assert [call.function.arguments for call in message.tool_calls] == ['{"city": "Paris"}']
+    assert not message.content
+
+
 def test_json_that_a_continued_message_has_begun_is_refused_and_other_text_may_lead_to_a_form(server):
     def continuing(text):
         return {"messages": [*HELLO, {"role": "assistant", "content": text}], "continue_final_message": True}
 
-    response = server.http.post("/v1/chat/completions", json=continuing('{"city":') | {"guided_json": CITY})
+    response = server.http.post("/v1/chat/completions", json=continuing('```\n{"a":') | {"guided_json": CITY})
     assert response.status_code == 400 and "guided_json starts" in response.text
-    assert allowed_by(server, guided_json=CITY, **continuing("Here:"))('{"city": "Rome"}')
+    assert allowed_by(server, guided_json=CITY, **continuing("[Answer]"))('{"city": "Rome"}')
     assert allowed_by(server, guided_choice=["a]"], **continuing("["))("a]")
 
 

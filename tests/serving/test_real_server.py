@@ -69,11 +69,19 @@ def test_a_two_turn_tool_call_on_messages(granite):
 
 
 @pytest.mark.slow
-def test_a_strict_tool_is_called_when_the_model_may_choose(granite):
-    tools = [{"type": "function", "function": FUNCTION | {"strict": True}}]
-    fields = {"model": "m", "messages": WEATHER, "temperature": 0, "max_tokens": 40}
-    [call] = granite.openai.chat.completions.create(tools=tools, **fields).choices[0].message.tool_calls
-    assert call.function.arguments == '{"city": "Paris"}'
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_model_that_may_choose_calls_a_tool_in_two_turns(granite, strict):
+    def ask(messages):
+        fields = {"model": "m", "messages": messages, "temperature": 0, "max_tokens": 40}
+        tools = [{"type": "function", "function": FUNCTION | {"strict": strict}}]
+        return granite.openai.chat.completions.create(tools=tools, **fields).choices[0].message
+
+    first = ask(WEATHER)
+    result = {"role": "tool", "tool_call_id": first.tool_calls[0].id, "content": REPORT}
+    answer = {"role": "assistant", "content": "It is 23 degrees in Paris."}
+    second = ask([*WEATHER, first, result, answer, {"role": "user", "content": "Now get the weather in Rome."}])
+    arguments = [call.function.arguments for call in first.tool_calls + second.tool_calls]
+    assert arguments == ['{"city": "Paris"}', '{"city": "Rome"}']
 
 
 def test_each_clients_parse_helper_gets_its_model(granite):
