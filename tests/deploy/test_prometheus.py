@@ -29,6 +29,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "deploy/monitoring"
 VARIABLES = {"$job": "moeray", "$model": "m", "$__rate_interval": "5m", "$__range": "1h"}
+DRAFTER = {"method": "ngram"}  # or the panels of drafts have no data
 
 
 @contextlib.contextmanager
@@ -131,7 +132,7 @@ def every_panel_and_rule_has_data(query):
 def routers_on_one_port(model):
     """As `ray up` has it. The ranks, on two nodes, hold whole experts."""
     flags = ["--port", 8000, "--num-routers", 2, "--served-model-name", "m", "--log-format", "json"]
-    flags += ["--data-parallel-size", 2, "--enable-expert-parallel"]
+    flags += ["--data-parallel-size", 2, "--enable-expert-parallel", "--speculative-config", json.dumps(DRAFTER)]
     with (
         Cluster(workers=2, dashboard=True) as cluster,
         collector("http", "192.0.2.1") as (endpoint, spans),
@@ -157,7 +158,8 @@ def routers_on_one_port(model):
 
 def routers_behind_proxies(model):
     """Several of Prometheus's targets answer, and each knows all the figures."""
-    args = {"device": "cpu", "num_routers": 2, "models": [{"model": model, "served_model_name": "m", "num_engines": 2}]}
+    served = {"model": model, "served_model_name": "m", "num_engines": 2, "speculative_config": DRAFTER}
+    args = {"device": "cpu", "num_routers": 2, "models": [served]}
     with Cluster(workers=2, dashboard=True) as cluster, prometheus(cluster.head) as query:
         config = cluster.head.folder / "serve.yaml"
         application = {"name": "moeray", "import_path": "moeray:build_app", "args": args}
