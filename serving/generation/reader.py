@@ -42,7 +42,6 @@ class Choice:
         self.reasoning_tokens = 0
         self.finish: Finish | None = None
         self.stop_reason: str | int | None = None  # the stop string, or the token among the request's own
-        self.is_cut_short = False  # by the length, or in the middle of a call by one of the request's stops
         self._blocks: list[list[Part]] = []
 
     def add(self, delta: Delta) -> None:
@@ -54,6 +53,12 @@ class Choice:
             if part.kind == "call" or not blocks or part.kind not in ("arguments", blocks[-1][0].kind):
                 blocks.append([])
             blocks[-1].append(part)
+
+    @property
+    def is_cut_short(self) -> bool:
+        """By the length, or by a stop in the middle of a call: a whole call finishes with `tool_calls`."""
+        ends_in_call = bool(self._blocks) and self._blocks[-1][0].kind == "call"
+        return self.finish == "length" or (self.finish == "stop" and ends_in_call)
 
     @property
     def block_count(self) -> int:
@@ -132,10 +137,8 @@ class SequenceReader:
             if ending == "error":
                 raise GenerationError(updates[-1].error or "the engine gave no cause")
             self._end(delta, ending)
-        choice.is_cut_short = delta.finish == "length"
-        if delta.finish == "stop" and self._tools is not None and self._tools.calls:
-            choice.is_cut_short = self._tools.is_inside_call
-            delta.finish = "stop" if choice.is_cut_short else "tool_calls"
+        if delta.finish == "stop" and self._tools is not None and self._tools.calls and not self._tools.is_inside_call:
+            delta.finish = "tool_calls"
         choice.add(delta)
         return delta
 
