@@ -148,9 +148,10 @@ def test_bench_stops_at_once_with_the_servers_error(server):
         moeray("bench", server.url)
 
 
-def test_bench_refuses_replies_that_the_context_would_cut(server):
+@pytest.mark.parametrize("length", [4090, 5000])
+def test_bench_refuses_replies_that_the_context_would_cut(server, length):
     with pytest.raises(GenerationError, match="too long"):
-        moeray("bench", server.url, "--input-len", 4090)
+        moeray("bench", server.url, "--input-len", length)
 
 
 def test_chat_reads_a_pipe_and_a_key_as_people_save_them(server):
